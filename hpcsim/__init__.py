@@ -1,0 +1,1 @@
+"""Simulate many skies, reduce them, and train networks on them."""

@@ -1,0 +1,3 @@
+from hpcsim.cli.main import main
+
+main()

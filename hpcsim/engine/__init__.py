@@ -1,0 +1,1 @@
+"""Jobs, stores, ranks, clusters, training and reports. Knows no physics."""

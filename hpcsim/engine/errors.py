@@ -1,0 +1,18 @@
+"""Errors that are reported as one message, without a traceback."""
+
+import errno
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message gives the value, the cause and the fix."""
+
+
+def explain(error: BaseException) -> str | None:
+    """The message for an error that is no fault of the program, or None for one that is."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "The disk is full. Free some space and repeat the command: finished work is kept."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return None

@@ -1,0 +1,98 @@
+"""Horovod's one home: building it, and summing tensors over ranks. To replace Horovod, edit this file."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.files import read_json
+
+if TYPE_CHECKING:
+    import torch
+
+VERSION = "0.28.1"
+_CXX20 = (r"CMAKE_CXX_STANDARD 1[47]", "CMAKE_CXX_STANDARD 20")
+_PATCHES = {
+    # torch's headers have outgrown the C++14 that Horovod asks for.
+    "CMakeLists.txt": _CXX20,
+    "horovod/torch/CMakeLists.txt": _CXX20,
+    # A CUDA build of torch would otherwise start a CUDA build of Horovod, which fails.
+    "cmake/Modules/FindPytorch.cmake": (r"\Z", "\nset(Pytorch_CUDA FALSE)\n"),
+}
+_BUILD_FLAGS = ("WITH_PYTORCH", "WITH_MPI", "WITHOUT_GLOO", "WITHOUT_TENSORFLOW", "WITHOUT_MXNET")
+
+
+def is_built() -> bool:
+    """Whether Horovod is installed, and was built against the torch that is installed now."""
+    spec = importlib.util.find_spec("horovod")
+    if spec is None or spec.origin is None:
+        return False
+    built = (read_json(Path(spec.origin).with_name("metadata.json")) or {}).get("pytorch", "")
+    return built.split("+")[0] == importlib.metadata.version("torch").split("+")[0]
+
+
+def build(log: Path, *, cores: int) -> None:
+    """Build Horovod for the CPU, against this environment's torch and the first MPI on its PATH."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    for tool in (os.environ.get("CXX", "c++").split()[0], "make", "mpicxx"):
+        if not shutil.which(tool, path=path):
+            raise UserError(f"Building Horovod needs {tool}. Install it (Debian: build-essential).")
+    environment = os.environ | {f"HOROVOD_{flag}": "1" for flag in _BUILD_FLAGS}
+    environment |= {"PATH": path, "MAKEFLAGS": f"-j{min(cores, 8)}"}
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder, log.open("w") as output:
+
+        def pip(*arguments: str) -> None:
+            command = [sys.executable, "-m", "pip", *arguments]
+            if subprocess.run(command, env=environment, stdout=output, stderr=output).returncode:
+                raise UserError(f"Building Horovod failed at pip {arguments[0]}. See {log}.")
+
+        pip("install", "cmake", "setuptools", "wheel", "cffi")
+        pip("download", "--no-deps", "--no-build-isolation", "--dest", folder, f"horovod=={VERSION}")
+        with tarfile.open(Path(folder, f"horovod-{VERSION}.tar.gz")) as archive:
+            archive.extractall(folder, filter="data")
+        source = Path(folder, f"horovod-{VERSION}")
+        for name, (old, new) in _PATCHES.items():
+            (source / name).write_text(re.sub(old, new, (source / name).read_text()))
+        pip("install", "--no-cache-dir", "--no-build-isolation", "--no-deps", "--force-reinstall", str(source))
+
+
+class Team:
+    """The ranks that train one network. MPI must be initialised; a team of one needs no Horovod."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.rank, self.local_rank = size, 0, 0
+        if size > 1:
+            # Steps are a few milliseconds, and Horovod's default cycle would add one to each.
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1")
+            import horovod.torch as hvd
+
+            hvd.init()
+            self._hvd, self.rank, self.local_rank = hvd, hvd.rank(), hvd.local_rank()
+            if hvd.size() != size:
+                raise UserError(f"Horovod sees {hvd.size()} of {size} ranks. Run hpcsim build-horovod --force.")
+
+    def sum(self, tensor: torch.Tensor, name: str) -> None:
+        """Replace a tensor by its sum over ranks, through the CPU: this build rejects CUDA tensors."""
+        if self.size > 1:
+            tensor.copy_(self._hvd.allreduce_(tensor.cpu(), name=name, op=self._hvd.Sum))
+
+    def broadcast(self, tensor: torch.Tensor, name: str) -> None:
+        """Replace a tensor by rank 0's."""
+        if self.size > 1:
+            tensor.copy_(self._hvd.broadcast_(tensor.cpu(), root_rank=0, name=name))
+
+    def close(self) -> None:
+        if self.size > 1:
+            self._hvd.shutdown()

@@ -1,0 +1,160 @@
+"""Job files: reading them, applying `--set`, and checking them before any work starts."""
+
+import difflib
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic_core import ErrorDetails, core_schema
+
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.files import sha256, shipped
+
+Storage = Literal["maps", "seeds"]
+
+
+class Settings(BaseModel):
+    """A section of a job or site file. Validators raise ValueError with the fix."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Job(Settings):
+    """What all jobs share. A study adds `simulation`, `evaluation`, `training` and its own sections."""
+
+    study: str
+    seed: int = Field(default=0, ge=0)
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A setting that names a user's file. The run keeps a copy, and depends on the content alone.
+
+    A path in a job file is relative to that file, and one given by `--set` to the working directory.
+    """
+
+    path: Path
+    checksum: str
+
+    @property
+    def stored(self) -> str:
+        """The copy's place in the run folder."""
+        return f"inputs/{self.checksum[:16]}/{self.path.name}"
+
+    @classmethod
+    def find(cls, value: object, info: ValidationInfo) -> "InputFile":
+        if not isinstance(value, str):
+            raise ValueError("must be the path of a file")
+        context = info.context or {}
+        base = Path() if value in context.get("typed", ()) else context.get("base", Path())
+        path = (base / Path(value).expanduser()).absolute()
+        if not path.is_file():
+            raise ValueError(f"there is no file {path}")
+        return cls(path, sha256(path))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
+        return core_schema.with_info_plain_validator_function(
+            cls.find, serialization=core_schema.plain_serializer_function_ser_schema(lambda file: file.stored)
+        )
+
+
+def input_files(settings: BaseModel) -> Iterator[InputFile]:
+    for _, value in settings:
+        if isinstance(value, InputFile):
+            yield value
+        elif isinstance(value, BaseModel):
+            yield from input_files(value)
+
+
+def plain(settings: BaseModel, *, without: set[str] | None = None) -> dict[str, Any]:
+    """Settings as TOML and JSON can hold them."""
+    return settings.model_dump(mode="json", exclude_none=True, exclude=without)
+
+
+def did_you_mean(word: str, choices: Sequence[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+@dataclass(frozen=True)
+class Document:
+    """A TOML file with `--set` applied, not yet checked."""
+
+    path: Path
+    values: dict[str, Any]
+    typed: tuple[str, ...] = ()
+
+
+def read_toml(path: Path) -> Document:
+    try:
+        return Document(path, tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+
+
+def read_job(name: str, assignments: Sequence[str] = ()) -> Document:
+    """A job by its path or its name in `jobs/`, with each KEY=VALUE applied."""
+    ready = {path.stem: path for path in sorted(shipped("jobs").glob("*.toml"))}
+    path = Path(name) if Path(name).is_file() else ready.get(name.removesuffix(".toml"))
+    if path is None:
+        raise UserError(f"{name!r} is neither a file nor a ready job. {did_you_mean(name, list(ready))}")
+    values = read_toml(path).values
+    typed = [_assign(values, assignment) for assignment in assignments]
+    return Document(path, values, tuple(value for value in typed if isinstance(value, str)))
+
+
+def _assign(values: dict[str, Any], assignment: str) -> Any:
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals or not key:
+        raise UserError(f"--set {assignment!r} is not KEY=VALUE, as in --set simulation.realizations=3000.")
+    *sections, last = key.split(".")
+    for section in sections:
+        values = values.setdefault(section, {})
+        if not isinstance(values, dict):
+            raise UserError(f"--set {key}: {section} is a value, not a section.")
+    try:
+        values[last] = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:  # the shell has eaten the quotes
+        is_list = text.startswith("[") and text.endswith("]")
+        values[last] = [word.strip() for word in text[1:-1].split(",")] if is_list else text
+    return values[last]
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def check(model: type[S], document: Document) -> S:
+    """The document as settings, or a UserError with a line for each mistake."""
+    try:
+        context = {"base": document.path.parent, "typed": document.typed}
+        return model.model_validate(document.values, context=context)
+    except ValidationError as error:
+        lines = [_describe(model, mistake) for mistake in error.errors()]
+        raise UserError(f"{document.path.name}: " + "\n".join(lines)) from None
+
+
+def _keys(model: type[BaseModel]) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from (f"{name}.{key}" for key in _keys(kind))
+
+
+def _describe(model: type[BaseModel], mistake: ErrorDetails) -> str:
+    key = ".".join(part for part in mistake["loc"] if isinstance(part, str))
+    if mistake["type"] == "extra_forbidden":
+        known = list(_keys(model))
+        misplaced = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+        hint = f"Did you mean {' or '.join(misplaced)}?" if misplaced else did_you_mean(key, known)
+        return f"unknown key {key}. {hint}"
+    if mistake["type"] == "missing":
+        return f"{key} is missing."
+    reason = mistake["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+    if isinstance(mistake["input"], dict):
+        return f"{key}: {reason}." if key else f"{reason}."
+    return f"{key} = {mistake['input']!r}: {reason}."

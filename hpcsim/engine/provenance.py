@@ -1,0 +1,68 @@
+"""provenance.json: the code, the libraries and the outside data that made a run."""
+
+import importlib.metadata
+import json
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.files import PACKAGE, read_json, write_json
+from hpcsim.engine.store import FORMAT_VERSION
+from hpcsim.engine.streams import STREAM_VERSION
+
+DISTRIBUTION = "hpcsim-cosmo"
+LIBRARIES = "numpy scipy healpy ducc0 pysm3 camb mpi4py mpich zarr dask distributed torch horovod"
+
+
+def version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _commit() -> str | None:
+    if (PACKAGE.parent / ".git").exists() and shutil.which("git"):
+        command = ["git", "-C", str(PACKAGE.parent), "describe", "--always", "--dirty", "--abbrev=40"]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    origin = importlib.metadata.distribution(DISTRIBUTION).read_text("direct_url.json")
+    return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")
+
+
+def read(folder: Path) -> dict[str, Any]:
+    found = read_json(folder / "provenance.json") or {}
+    if found.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise UserError(f"{folder} has the format {found['format_version']}, from a newer hpcsim. Upgrade.")
+    return found
+
+
+def note_stage(folder: Path, stage: str) -> None:
+    """Record what runs a stage. A stage that was carried on with other software lists each."""
+    software = {
+        "hpcsim": version(DISTRIBUTION),
+        "commit": _commit(),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        **{name: version(name) for name in LIBRARIES.split()},
+    }
+    found = read(folder) | {"format_version": FORMAT_VERSION, "stream_version": STREAM_VERSION}
+    used = found.setdefault("software", {}).setdefault(stage, [])
+    if software not in used:
+        used.append(software)
+    write_json(folder / "provenance.json", found)
+
+
+def note_inputs(folder: Path, facts: dict[str, Any], *, fresh: bool) -> None:
+    """Record the outside data of the simulations, which may not change while any of them are kept."""
+    found = read(folder)
+    known = {} if fresh else found.get("inputs", {})
+    facts = json.loads(json.dumps(facts))
+    if changed := [key for key in facts if key in known and known[key] != facts[key] and "sha256" in key]:
+        raise UserError(
+            f"{changed[0]} differs from the one that {folder} was simulated with. "
+            "Restore that file, or give --out another folder."
+        )
+    write_json(folder / "provenance.json", found | {"inputs": known | facts})

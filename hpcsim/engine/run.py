@@ -1,0 +1,155 @@
+"""A run folder: what a job stores there, and what of that is finished or stale."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from hpcsim.engine.arrays import load_arrays
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.files import read_json, write_atomic, write_json
+from hpcsim.engine.job import Job, input_files, plain
+from hpcsim.engine.lesson import Model
+from hpcsim.engine.store import FORMAT_VERSION, Store
+from hpcsim.engine.streams import STREAM_VERSION
+from hpcsim.engine.study import Study
+
+STAGES = ("simulate", "reduce", "train", "report")
+
+
+@dataclass(frozen=True)
+class Product:
+    """A group of a store or a network, with everything that it depends on."""
+
+    name: str
+    settings: dict[str, Any]
+    data: Path
+    records: Path
+
+    @property
+    def stored_settings(self) -> dict[str, Any]:
+        return read_json(self.records / "settings.json") or {}
+
+    @property
+    def is_stale(self) -> bool:
+        return self.stored_settings != self.settings
+
+    @property
+    def has_work(self) -> bool:
+        return self.data.is_file() or any(p.name != "settings.json" for p in self.records.glob("[!.]*"))
+
+    def changes(self) -> list[str]:
+        old, new = self.stored_settings, self.settings
+        keys = sorted(key for key in old | new if old.get(key) != new.get(key))
+        keys = [key for key in keys if not key.startswith("layout")] or keys
+        return [f"{key} was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}" for key in keys]
+
+    def reset(self) -> None:
+        """Delete the data before the settings, so that a kill cannot leave old data under new settings."""
+        for path in (self.data, self.records):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        write_json(self.records / "settings.json", self.settings)
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", json.loads(json.dumps(value))
+
+
+class Run:
+    """A job in a folder. Making one reads and writes nothing."""
+
+    def __init__(self, folder: Path, job: Job, study: Study) -> None:
+        self.folder, self.job, self.study = folder.absolute(), job, study
+        self.records = self.folder / "records"
+
+    @cached_property
+    def sims(self) -> Store:
+        groups = self.study.simulated()
+        return Store(self.folder / "sims.zarr", self.records / "sims", groups, self.study.simulate)
+
+    @cached_property
+    def reduced(self) -> Store:
+        return Store(
+            self.folder / "reduced.zarr",
+            self.records / "reduced",
+            self.study.reduced(),
+            lambda group, axis, rows: self.study.reduce(group, axis, rows, self.sims),
+        )
+
+    def model_path(self, name: str) -> Path:
+        return self.folder / "models" / f"{name}.safetensors"
+
+    def model_records(self, name: str) -> Path:
+        return self.records / "models" / name
+
+    def model(self, name: str) -> Model:
+        found = load_arrays(self.model_path(name))
+        if found is None:
+            raise UserError(f"{self.model_path(name)} is damaged or missing. hpcsim run trains it again.")
+        state, notes = found
+        return Model(state, notes["train_loss"], notes["validation_loss"])
+
+    def untrained(self) -> list[str]:
+        return [name for name in self.study.models() if load_arrays(self.model_path(name)) is None]
+
+    @cached_property
+    def products(self) -> dict[str, Product]:
+        products = {}
+        inherited: dict[str, dict[str, Any]] = {}
+        versions = {"study": self.job.study, "format_version": FORMAT_VERSION, "streams": STREAM_VERSION}
+        for store in (self.sims, self.reduced):
+            for name, group in store.groups.items():
+                inherited[name] = inherited.get(name, versions) | dict(_flat(group.settings))
+                layout = {table.axis: asdict(table) for table in group.tables}
+                settings = inherited[name] | dict(_flat(layout, "layout."))
+                title = f"{store.path.name}/{name}"
+                products[title] = Product(title, settings, store.path / name, store.records / name)
+        for name, own in self.study.models().items():
+            settings = inherited["train"] | {f"{name}: {key}": value for key, value in _flat(own)}
+            title = f"models/{name}"
+            products[title] = Product(title, settings, self.model_path(name), self.model_records(name))
+        return products
+
+    def refuse_stale(self, fix: str) -> None:
+        """Stop if finished work was made with other settings than the job's."""
+        if stale := [p for p in self.products.values() if p.is_stale and p.has_work]:
+            changes = list(dict.fromkeys(change for product in stale for change in product.changes()))
+            raise UserError(
+                f"{self.folder} holds work made with other settings: {'; '.join(changes[:4])}. "
+                f"This affects {', '.join(product.name for product in stale)}. {fix}"
+            )
+
+    def adopt(self, *, redo: bool) -> None:
+        """Make the locked folder this job's, keeping all work that the job has not made stale."""
+        if not redo:
+            self.refuse_stale("Add --redo to discard and redo just that, or give --out another folder.")
+        stale = [product for product in self.products.values() if product.is_stale]
+        path, text = self.folder / "job.toml", tomli_w.dumps(plain(self.job))
+        if stale or not path.exists() or path.read_bytes() != text.encode():
+            shutil.rmtree(self.folder / "report", ignore_errors=True)  # it describes another job
+        for file in input_files(self.job):
+            if file.path != self.folder / file.stored:
+                write_atomic(self.folder / file.stored, file.path.read_bytes())
+        write_atomic(path, text)
+        for product in stale:
+            product.reset()
+
+    def require(self, stage: str) -> None:
+        """Stop unless the stage before this one is finished."""
+        store, before = (self.sims, "simulate") if stage == "reduce" else (self.reduced, "reduce")
+        if pending := store.pending():
+            missing = f"{len(pending)} chunks are missing or damaged, first {store.describe(pending[0])}"
+        elif stage == "report" and (untrained := self.untrained()):
+            missing, before = f"{self.model_path(untrained[0])} is missing or damaged", "train"
+        else:
+            return
+        raise UserError(f"The {before} stage is not finished: {missing}. hpcsim run carries on from there.")

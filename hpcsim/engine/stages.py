@@ -1,0 +1,130 @@
+"""The four stages, as the command that holds the folder's lock drives them."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from hpcsim.engine import horovod, provenance
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.files import read_json
+from hpcsim.engine.journal import Journal
+from hpcsim.engine.launch import Ranks, Resources, refuse_outer_launcher
+from hpcsim.engine.lock import claim
+from hpcsim.engine.page import Page, write_page
+from hpcsim.engine.plan import check_disk
+from hpcsim.engine.run import Run
+from hpcsim.engine.slurm import refuse_if_queued
+
+
+def prepare(run: Run) -> None:
+    """Fetch, on one process, what the simulations need."""
+    check_disk(run)
+    provenance.note_inputs(run.folder, run.study.prepare(), fresh=run.sims.count_finished() == 0)
+
+
+def _supervise(ranks: Ranks, show_progress: Callable[[], None], left: Callable[[], Sequence[object]]) -> None:
+    with ranks:
+        while not ranks.wait(0.25):
+            show_progress()
+    ranks.check()
+    if left():  # the records decide, whatever the launcher's status
+        raise ranks.lost()
+
+
+def _simulate(run: Run, resources: Resources, journal: Journal) -> None:
+    prepare(run)
+    run.sims.create()
+    total, left = len(run.sims.chunks()), len(run.sims.pending())
+    size = min(resources.ranks, left)
+    journal.say(f"{left} of {total} chunks to make, on {size} MPI rank{'s' * (size > 1)}")
+    _supervise(
+        Ranks("simulate", run.folder, resources, journal, size=size),
+        lambda: journal.progress("chunks", run.sims.count_finished(), total),
+        run.sims.pending,
+    )
+
+
+def _reduce(run: Run, resources: Resources, journal: Journal) -> None:
+    from hpcsim.engine.dask import reduce_all
+
+    run.require("reduce")
+    check_disk(run)
+    run.reduced.create()
+    chunks = run.reduced.pending()
+    journal.say(f"{len(chunks)} of {len(run.reduced.chunks())} chunks to make")
+    reduce_all(run, chunks, resources, journal)
+
+
+def _train(run: Run, resources: Resources, journal: Journal) -> None:
+    run.require("train")
+    size, threads, names = resources.ranks, 1, run.untrained()
+    if not horovod.is_built():
+        if resources.launcher and size > 1:
+            raise UserError(
+                f"Training on {size} tasks needs Horovod, which is not built for this torch. "
+                "Run hpcsim build-horovod, or give the train stage one task."
+            )
+        journal.say("Horovod is not built, so one process trains (hpcsim build-horovod builds it)")
+        size, threads = 1, size
+    journal.say(f"{', '.join(names)}, on {size} rank{'s' * (size > 1)}")
+
+    def show_progress() -> None:
+        current = next((name for name in names if not run.model_path(name).exists()), names[-1])
+        if progress := read_json(run.model_records(current) / "progress.json"):
+            journal.progress(f"epochs at most ({current})", progress["epochs"], progress["max_epochs"])
+
+    ranks = Ranks("train", run.folder, resources, journal, size=size, threads=threads)
+    _supervise(ranks, show_progress, run.untrained)
+
+
+def publish(run: Run, page: Page, folder: Path) -> Path:
+    appendix = {
+        "The job": (run.folder / "job.toml").read_text(),
+        "Software and outside data": json.dumps(provenance.read(run.folder), indent=1),
+    }
+    return write_page(page, folder, appendix=appendix)
+
+
+def _report(run: Run, resources: Resources, journal: Journal) -> None:
+    from threadpoolctl import threadpool_limits
+
+    run.require("report")
+    import torch  # loaded first, so that the limit reaches it
+
+    torch.set_num_threads(1)
+    with threadpool_limits(1):  # the scores must not depend on the number of cores
+        page = run.study.report(run)
+    journal.say(page.headline)
+    journal.say(str(publish(run, page, run.folder / "report")))
+
+
+def is_finished(run: Run, stage: str) -> bool:
+    if stage == "report":
+        return (run.folder / "report" / "index.html").exists()
+    return not {"simulate": run.sims.pending, "reduce": run.reduced.pending, "train": run.untrained}[stage]()
+
+
+def execute(run: Run, stages: Sequence[str], resources: Resources, *, redo: bool = False) -> None:
+    """Do what is left of these stages. The report is always written anew."""
+    refuse_outer_launcher()
+    refuse_if_queued(run.folder)
+    provenance.read(run.folder)
+    with claim(run.folder):
+        run.adopt(redo=redo)
+        for stage in stages:
+            if stage != "report" and is_finished(run, stage):
+                print(f"{stage}: already done", flush=True)
+                continue
+            with Journal(run.folder, stage) as journal:
+                provenance.note_stage(run.folder, stage)
+                work = {"simulate": _simulate, "reduce": _reduce, "train": _train, "report": _report}[stage]
+                work(run, resources, journal)
+
+
+def verify(run: Run) -> None:
+    """Check every stored byte of a simulated and reduced run, and mend what is damaged."""
+    with claim(run.folder):
+        run.refuse_stale("Restore its job.toml.")
+        for store in (run.sims, run.reduced):
+            store.create()
+            store.verify()

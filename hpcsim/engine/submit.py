@@ -1,0 +1,31 @@
+"""`hpcsim submit`: from a job on a login node to a chain of batch jobs."""
+
+from hpcsim.engine import horovod, provenance, slurm
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.lock import claim
+from hpcsim.engine.run import STAGES, Run
+from hpcsim.engine.site import Site
+from hpcsim.engine.stages import is_finished, prepare
+
+
+def submit(run: Run, site: Site, *, dry_run: bool, redo: bool) -> list[str]:
+    """Write every stage's script and submit those that have work left. Returns lines for the user."""
+    slurm.check_path(run.folder)
+    slurm.refuse_if_queued(run.folder)
+    provenance.read(run.folder)
+    if site.train.tasks > 1 and not dry_run and not horovod.is_built():
+        raise UserError(
+            f"train.tasks = {site.train.tasks} needs Horovod, which is not built for this torch. "
+            "Run hpcsim build-horovod, or give the train stage one task."
+        )
+    with claim(run.folder):
+        run.adopt(redo=redo)
+        scripts = {stage: slurm.write_script(run.folder, site, stage) for stage in STAGES}
+        if dry_run:
+            return [str(script) for script in scripts.values()]
+        left = [stage for stage in STAGES if stage == "report" or not is_finished(run, stage)]
+        if "simulate" in left:
+            prepare(run)  # compute nodes have no network
+        jobs = slurm.submit_chain(run.folder, [scripts[stage] for stage in left])
+    slurm.release(jobs[left[0]])
+    return [f"{stage}: SLURM job {job}" for stage, job in jobs.items()]

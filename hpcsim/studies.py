@@ -1,0 +1,37 @@
+"""The studies by name, and the run that a job or a folder stands for."""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpcsim.engine import provenance
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.job import check, did_you_mean, read_job
+from hpcsim.engine.run import Run
+
+STUDIES = {"bmode": "BModeStudy", "global21": "Global21Study"}
+
+
+def new_run(job: str, folder: Path, assignments: Sequence[str] = ()) -> Run:
+    document = read_job(job, assignments)
+    name = document.values.get("study")
+    if not isinstance(name, str) or name not in STUDIES:
+        found = "is missing" if name is None else f"= {name!r} is unknown"
+        raise UserError(f"{document.path.name}: study {found}. {did_you_mean(str(name), list(STUDIES))}")
+    study_type = getattr(importlib.import_module(f"hpcsim.{name}.study"), STUDIES[name])
+    settings = check(study_type.job_type, document)
+    return Run(folder, settings, study_type(settings))
+
+
+def existing_run(folder: Path) -> Run:
+    if not (folder / "job.toml").is_file():
+        raise UserError(f"{folder} is no hpcsim run: it has no job.toml. Give the --out folder of hpcsim run.")
+    provenance.read(folder)
+    return new_run(str(folder / "job.toml"), folder)
+
+
+def finished_run(folder: Path) -> Run:
+    run = existing_run(folder)
+    run.refuse_stale("Restore its job.toml, or run that job with --redo.")
+    run.require("report")
+    return run

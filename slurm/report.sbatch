@@ -1,0 +1,3 @@
+{% extends "stage.sbatch" %}
+{% block purpose %}One process scores the estimators and writes report/index.html.{% endblock %}
+{% block launch %}{% endblock %}

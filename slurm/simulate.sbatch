@@ -1,0 +1,2 @@
+{% extends "stage.sbatch" %}
+{% block purpose %}MPI ranks simulate into sims.zarr.{% endblock %}

@@ -1,0 +1,57 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from astropy.utils.data import conf as astropy_data
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+astropy_data.allow_internet = False  # healpy and pysm3 download through astropy
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """A cache of the tests' own, and templates from disk or not at all."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HPCSIM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        outside = os.environ.get("HPCSIM_TEST_DATA")
+        templates = Path(outside, "pysm").resolve() if outside else tmp_path_factory.mktemp("no-templates")
+        patch.setenv("PYSM_LOCAL_DATA", str(templates))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("HPCSIM_TEST_DATA"):
+        pytest.skip("HPCSIM_TEST_DATA is unset")
+    return Path(os.environ["HPCSIM_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def hpcsim():
+    """Run the real command. With check=False, a failure must still come without a traceback."""
+
+    def call(*arguments, check=True, env=None, **options):
+        done = subprocess.run(
+            [sys.executable, "-m", "hpcsim", *map(str, arguments)],
+            capture_output=True,
+            text=True,
+            env=os.environ | (env or {}),
+            **{"timeout": 600} | options,
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        assert done.returncode == 0 or not check, done.stdout + done.stderr
+        return done
+
+    return call
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"In CI only GPU tests may skip: {report.longrepr}"
+    return report
