@@ -1,0 +1,155 @@
+"""The keys of a 21-cm job. The defaults are the paper's experiment with the robust estimator."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from hpcsim.engine.job import InputFile, Job, Settings, Storage
+from hpcsim.global21.foreground import FiveTerm, Foreground, LogPolynomial
+from hpcsim.global21.signal import SIGNALS
+
+LOWEST_MHZ, HIGHEST_MHZ = 1.0, 1400.0
+MAX_CHANNELS = 32768
+
+Instrument = Literal["perfect", "simple", "moderate", "simple-varying", "moderate-varying", "measured"]
+FrequencyUnit = Literal["Hz", "kHz", "MHz", "GHz"]
+
+
+def _ordered(ends: list[float]) -> list[float]:
+    if len(ends) != 2 or ends[0] >= ends[1]:
+        raise ValueError("a range is [low, high], with low below high")
+    return ends
+
+
+Range = Annotated[list[float], AfterValidator(_ordered)]
+
+
+def _check_ranges(ranges: dict[str, list[float]], known: list[str], positive: tuple[str, ...]) -> None:
+    for name, (low, _) in ranges.items():
+        if name not in known:
+            raise ValueError(f"ranges.{name} is no parameter of this model. Choose from: {', '.join(known)}")
+        if (name in positive and low <= 0) or (name == "J_ref" and low < 0):
+            raise ValueError(f"ranges.{name} starts at {low:g}. Start it above zero")
+
+
+class Channels(Settings):
+    """An even grid with `unused` channels counted from 0, or else the channels and weights of `file`."""
+
+    first_mhz: float = Field(default=20.0, ge=LOWEST_MHZ)
+    last_mhz: float = Field(default=160.0, le=HIGHEST_MHZ)
+    count: int = Field(default=1024, ge=2, le=MAX_CHANNELS)
+    unused: list[int] = []
+    file: InputFile | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.first_mhz >= self.last_mhz:
+            raise ValueError(f"first_mhz = {self.first_mhz:g} must lie below last_mhz = {self.last_mhz:g}")
+        if strays := [index for index in self.unused if not 0 <= index < self.count]:
+            raise ValueError(f"unused holds {strays[0]}, but the channels are 0 to {self.count - 1}")
+        return self
+
+
+class Columns(Settings):
+    """Where a user's table keeps what: each a name in the header, or a number counted from 1."""
+
+    frequency: str | int | None = None
+    temperature: str | int | None = None
+    weight: str | int | None = None
+    frequency_unit: FrequencyUnit | None = None
+    temperature_unit: Literal["K", "mK"] | None = None
+
+
+class SignalSettings(Settings):
+    model: Literal["tanh", "flattened-gaussian"] = "tanh"
+    ranges: dict[str, Range] = {}
+
+    @model_validator(mode="after")
+    def _known(self) -> Self:
+        _check_ranges(self.ranges, list(SIGNALS[self.model].ranges), SIGNALS[self.model].divisors)
+        return self
+
+
+class ForegroundSettings(Settings):
+    model: Literal["log-polynomial", "five-term"] = "log-polynomial"
+    order: int = Field(default=3, ge=0)
+    ranges: dict[str, Range] = {}
+
+    def build(self) -> Foreground:
+        return LogPolynomial(self.order) if self.model == "log-polynomial" else FiveTerm()
+
+    @model_validator(mode="after")
+    def _known(self) -> Self:
+        _check_ranges(self.ranges, list(self.build().ranges), ("T0",))
+        return self
+
+
+class InstrumentSettings(Settings):
+    cases: list[Instrument] = Field(default=["perfect"], min_length=1)
+    variation: float = Field(default=0.05, gt=0, le=0.05)  # beyond 5%, the reflection can exceed 1
+    reflection_file: InputFile | None = None
+    reflection_unit: FrequencyUnit = "Hz"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(set(self.cases)) < len(self.cases):
+            raise ValueError("cases names an instrument twice. Name each once")
+        if ("measured" in self.cases) != (self.reflection_file is not None):
+            raise ValueError('reflection_file and the case "measured" go together. Give both or neither')
+        return self
+
+
+class NoiseSettings(Settings):
+    model: Literal["radiometer", "uniform"] = "radiometer"
+    hours: float = Field(default=1000.0, gt=0)
+    level_mk: Range = [10.0, 50.0]
+
+    @model_validator(mode="after")
+    def _positive(self) -> Self:
+        if self.level_mk[0] <= 0:
+            raise ValueError(f"level_mk starts at {self.level_mk[0]:g}. Start it above zero")
+        return self
+
+
+class Simulation(Settings):
+    realizations: int = Field(default=30000, ge=20)
+    storage: Storage = "seeds"
+
+
+class Evaluation(Settings):
+    realizations: int = Field(default=3000, ge=1)
+    other_hours: list[Annotated[float, Field(gt=0)]] = []
+    starts: int = Field(default=48, ge=1, le=1024)
+    particles: int = Field(default=384, ge=32, le=8192)
+    moves: int = Field(default=8, ge=1)
+
+
+class Training(Settings):
+    max_epochs: int = Field(default=30, ge=1)
+    batch_size: int = Field(default=256, ge=1)
+    learning_rate: float = Field(default=4e-3, gt=0)
+    validation_share: float = Field(default=0.05, gt=0, le=0.5)
+    width: int = Field(default=128, ge=1)
+    layers: int = Field(default=3, ge=1)
+    components: int = Field(default=6, ge=1)
+
+
+class Global21Job(Job):
+    recipe: Literal["robust", "paper"] = "robust"
+    channels: Channels = Channels()
+    columns: Columns = Columns()
+    signal: SignalSettings = SignalSettings()
+    foreground: ForegroundSettings = ForegroundSettings()
+    instrument: InstrumentSettings = InstrumentSettings()
+    noise: NoiseSettings = NoiseSettings()
+    simulation: Simulation = Simulation()
+    evaluation: Evaluation = Evaluation()
+    training: Training = Training()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.recipe == "paper" and (self.signal.model, self.noise.model) != ("tanh", "radiometer"):
+            raise ValueError('recipe = "paper" needs the tanh signal and radiometer noise. Use "robust"')
+        if self.recipe == "robust" and self.evaluation.other_hours:
+            raise ValueError("evaluation.other_hours is for the paper's recipe. Set noise.hours instead")
+        return self

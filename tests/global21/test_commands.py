@@ -1,0 +1,131 @@
+"""The study through the real commands, on small jobs."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.job import check, read_job
+from hpcsim.global21.settings import Global21Job
+from hpcsim.global21.study import Global21Study
+from hpcsim.studies import finished_run
+
+SMALL = ["simulation.realizations=1000", "training.max_epochs=3", "evaluation.realizations=32"]
+# Unweighted least squares on the released spectrum, as in Hills et al. (2018): value and error.
+EDGES_FIT = {"A": (0.553, 0.029), "nu0": (78.316, 0.10), "w": (18.744, 0.21), "tau": (6.78, 0.92)}
+
+
+def run(hpcsim, job, folder, *settings):
+    hpcsim(
+        "run", job, "--out", folder, "--ranks", 1, *(word for item in settings for word in ("--set", item))
+    )
+    return folder
+
+
+def metrics(folder):
+    table = pd.read_csv(folder / "report/metrics.csv")
+    assert list(table.columns) == ["estimator", "instrument", "metric", "value"]
+    return table.set_index(["estimator", "instrument", "metric"])["value"]
+
+
+def applied(folder, path, **options):
+    trained = finished_run(folder)
+    return trained.study.apply(trained, [path], options).result
+
+
+@pytest.fixture(scope="module")
+def edges_file(data):
+    return data / "edges/figure1_plotdata.csv"
+
+
+@pytest.fixture(scope="module")
+def edges_run(hpcsim, tmp_path_factory):
+    return run(hpcsim, "global21-edges", tmp_path_factory.mktemp("edges") / "run", *SMALL)
+
+
+def test_edges_fit(hpcsim, edges_run, edges_file, tmp_path):
+    hpcsim("apply", edges_run, edges_file, "--out", tmp_path)
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert result["residual_rms_mK"] == pytest.approx(24.1, abs=0.05)
+    assert result["channels_used"] == 123
+    assert result["residual_lag1_correlation"] == pytest.approx(0.42, abs=0.01)
+    for name, (value, error) in EDGES_FIT.items():
+        found = result["parameters"][name]
+        assert found["best_fit"] == pytest.approx(value, abs=error / 5)
+        assert found["lo68"] < value < found["hi68"]
+        assert (found["hi68"] - found["lo68"]) / 2 == pytest.approx(error, rel=0.25)
+
+
+def test_other_form_and_unused_channels_change_nothing(edges_run, edges_file, tmp_path):
+    frequency, weight, sky = np.loadtxt(edges_file, delimiter=",", skiprows=1, usecols=(0, 1, 2)).T
+    plain = pd.DataFrame({"freq [MHz]": frequency, "T [K]": sky})[weight > 0].drop([40, 41])
+    plain.to_csv(tmp_path / "plain.csv", index=False)
+    weight[40], sky[40], sky[41] = 0, 1e6, np.nan
+    other = pd.DataFrame({"nu (Hz)": 1e6 * frequency, "Tsky (mK)": 1000 * sky, "weights": 7 * weight})
+    other[::-1].to_csv(tmp_path / "other.csv", sep=";", decimal=",", index=False, lineterminator="\r\n")
+    first, second = (applied(edges_run, tmp_path / name) for name in ("plain.csv", "other.csv"))
+    assert first["channels_used"] == second["channels_used"] == 121
+    for name, (_, error) in EDGES_FIT.items():
+        assert first["parameters"][name] == pytest.approx(second["parameters"][name], abs=error / 5)
+
+
+def test_paper_ranges_refuse_edges_and_accept_their_own(hpcsim, data, edges_file, tmp_path):
+    reflection = next((data / "edges").glob("S11_*.csv"))
+    instruments = ['instrument.cases=["perfect", "measured"]', f"instrument.reflection_file={reflection}"]
+    folder = run(
+        hpcsim, "global21-quick", tmp_path / "run", *SMALL, f"channels.file={edges_file}", *instruments
+    )
+    done = hpcsim(
+        "apply", folder, edges_file, "--instrument", "perfect", "--out", tmp_path / "out", check=False
+    )
+    assert done.returncode != 0
+    assert "refused" in done.stderr and "T0 near" in done.stderr
+    assert not (tmp_path / "out/result.json").exists()
+    assert metrics(folder)["robust", "measured", "refused"] == 0
+    with pytest.raises(UserError, match="--instrument as one of: perfect, measured"):
+        applied(folder, edges_file)
+
+
+def test_paper_recipe_reads_the_foreground(hpcsim, tmp_path):
+    folder = run(hpcsim, "global21-paper", tmp_path / "run", 'instrument.cases=["perfect"]')
+    scores = metrics(folder)
+    assert scores["paper", "perfect", "nrmse"] > 0.3
+    assert scores["paper-line", "perfect", "nrmse"] < 0.1
+    assert scores["paper-line-no-signal", "perfect", "nrmse"] < 0.1
+    assert "Table 1, as published" in (folder / "report/index.html").read_text()
+    stored = xr.open_zarr(folder / "sims.zarr", group="train", consolidated=False).spectrum
+    signal = stored.sel(case="paper-line-perfect") - stored.sel(case="paper-line-no-signal-perfect")
+    np.testing.assert_allclose(signal[:, 0], -0.03834, atol=1e-4)  # ARES at 20 MHz, for every model
+
+
+def test_seeds_and_maps_reduce_to_the_same():
+    class Made:
+        def __init__(self, arrays):
+            self.read = lambda group, name, rows: arrays[name]
+
+    reduced = []
+    for storage in ("maps", "seeds"):
+        job = read_job("global21-robust", [f"simulation.storage={storage}", "channels.count=64"])
+        study, chunk = Global21Study(check(Global21Job, job)), ("train", "realization", range(100, 110))
+        reduced.append(study.reduce(*chunk, Made(study.simulate(*chunk)))["features"])
+    assert reduced[0].std() > 0.1
+    np.testing.assert_array_equal(*reduced)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("signal.ranges.J_ref=[3, 2]", "low below high"),
+        ("signal.ranges.A=[0, 1]", "no parameter of this model"),
+        ("signal.ranges.T_dz=[0, 1]", "above zero"),
+        ("channels.unused=[1024]", "0 to 1023"),
+        ("channels.count=10", "needs 36"),
+        ('instrument.cases=["measured"]', "reflection_file"),
+    ],
+)
+def test_wrong_settings_name_their_cause(setting, message):
+    with pytest.raises(UserError, match=message):
+        Global21Study(check(Global21Job, read_job("global21-quick", [setting])))

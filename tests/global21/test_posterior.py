@@ -1,0 +1,117 @@
+"""The likelihood, the sampler and the refusals, started from the prior so that no network is needed."""
+
+import re
+
+import numpy as np
+import pytest
+from scipy.optimize import least_squares, minimize_scalar
+
+from hpcsim.global21.likelihood import compress, nuisance_prior
+from hpcsim.global21.mixture import PRIOR_WIDTH, Mixture
+from hpcsim.global21.posterior import Effort, best_fit, draw_posterior, point_estimate
+from hpcsim.global21.refusal import misfits
+from hpcsim.global21.scores import Summary, coverage, nrmse
+from hpcsim.global21.settings import Global21Job
+from hpcsim.global21.simulation import draw_noise, draw_parameters
+from hpcsim.global21.study import Global21Study
+
+TROUGH = {
+    "channels": {"first_mhz": 50.0, "last_mhz": 100.0, "count": 100},
+    "signal": {"model": "flattened-gaussian"},
+    "foreground": {"model": "five-term"},
+    "noise": {"model": "uniform"},
+}
+
+
+def setting(count, **settings):
+    study = Global21Study(Global21Job(study="global21", **{"channels": {"count": 256}} | settings))
+    experiment, key = study.cases["train"][0].experiment, {"seed": 5, "group": "test"}
+    truth = draw_parameters(experiment, range(count), **key)
+    noise = experiment.noise_k(truth) * draw_noise(study.channels, range(count), **key)
+    return experiment, study.modes, truth, noise
+
+
+def sample(likelihood, particles=256):
+    count, size = len(likelihood), likelihood.experiment.target_count
+    roots = np.tile(np.eye(size) / PRIOR_WIDTH, (count, 1, 1, 1))
+    prior = Mixture(np.zeros((count, 1)), np.zeros((count, 1, size)), roots)
+    effort = Effort(starts=32, particles=particles, moves=8)
+    return draw_posterior(likelihood, prior, effort=effort, rng=np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("case", ["perfect", "moderate", "simple-varying", "moderate-varying"])
+def test_compressed_chi2_equals_a_full_nonlinear_fit(case):
+    experiment, modes, truth, noise = setting(8, instrument={"cases": [case]})
+    spectra, (middle, sharpness) = experiment.spectrum_k(truth) + noise, nuisance_prior(experiment)
+    found = compress(experiment, modes, spectra).chi2(truth[:, None, :7])[:, 0]
+    for chi2, parameters, spectrum in zip(found, truth, spectra, strict=True):
+
+        def residuals(nuisances, parameters=parameters, spectrum=spectrum):
+            model = experiment.spectrum_k(np.append(parameters[:7], nuisances))
+            return np.append(
+                (spectrum - model) / experiment.noise_k(parameters), (nuisances - middle) * sharpness
+            )
+
+        assert chi2 == pytest.approx(2 * least_squares(residuals, parameters[7:], method="lm").cost, abs=0.5)
+
+
+def test_posterior_equals_brute_force_integration():
+    ranges = {"A": [0.0, 0.5], "nu0": [72.0, 80.0], "w": [12.0, 20.0], "tau": [2.0, 12.0]}
+    experiment, modes, truth, noise = setting(1, **TROUGH | {"signal": TROUGH["signal"] | {"ranges": ranges}})
+    truth[0, 0], truth[0, 4] = 0.1, 30
+    spectrum = experiment.spectrum_k(truth) + noise * 0.03 / noise.std()
+    points = experiment.from_unit(np.random.default_rng(1).random((200_000, 5)))
+    terms = np.linalg.qr(experiment.foreground.evaluate(experiment.frequency_mhz, np.eye(5)).T)[0]
+    left = spectrum - experiment.signal_k(points)
+    chi2 = np.sum((left - left @ terms @ terms.T) ** 2, axis=1) / (points[:, 4] / 1000) ** 2
+    log_weights = -chi2 / 2 - 95 * np.log(points[:, 4])
+    weights = np.exp(log_weights - log_weights.max())
+    mean, spread = np.average(points, 0, weights), np.sqrt(np.diag(np.cov(points.T, aweights=weights)))
+    samples = sample(compress(experiment, modes, spectrum), particles=4000)[0, :, :5]
+    np.testing.assert_allclose((samples.mean(axis=0) - mean) / spread, 0, atol=0.1)
+    np.testing.assert_allclose(samples.std(axis=0), spread, rtol=0.08)
+
+
+@pytest.mark.parametrize("settings", [{"instrument": {"cases": ["moderate-varying"]}}, TROUGH])
+def test_intervals_are_calibrated_and_own_spectra_accepted(settings):
+    experiment, modes, truth, noise = setting(150, **settings)
+    likelihood = compress(experiment, modes, experiment.spectrum_k(truth) + noise)
+    samples = sample(likelihood)
+    ranks = Summary.of(experiment, samples, truth).ranks
+    for part in np.split(ranks, [experiment.target_count], axis=1):
+        assert coverage(part, 0.68) == pytest.approx(0.68, abs=0.08)
+        assert coverage(part, 0.95) == pytest.approx(0.95, abs=0.04)
+    assert sum(map(bool, misfits(likelihood, samples))) <= 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes", "noise_factor", "reason"),
+    [
+        ({}, {"T0": 1600}, 1, "T0 near 1600"),
+        ({}, {}, 1.5, "times the model's radiometer noise"),
+        (TROUGH, {"noise_mK": 100}, 10, "times the model's highest noise level"),
+        (TROUGH, {"A": 1.7, "nu0": 75, "w": 15}, 0.5, "A near 1.[67]"),
+        (TROUGH, {"A": -0.1, "nu0": 75, "w": 15}, 0.5, "A near -0"),
+    ],
+)
+def test_foreign_spectra_get_their_reason(settings, changes, noise_factor, reason):
+    experiment, modes, truth, noise = setting(1, **settings)
+    for name, value in changes.items():
+        truth[0, experiment.names.index(name)] = value
+    likelihood = compress(experiment, modes, experiment.spectrum_k(truth) + noise_factor * noise)
+    assert re.search(reason, " ".join(misfits(likelihood, sample(likelihood))[0]))
+
+
+def test_best_fit_recovers_a_spectrum_without_noise():
+    experiment, modes, truth, _ = setting(1, **TROUGH)
+    truth[0, :5] = 0.5, 78, 19, 7, 10
+    likelihood = compress(experiment, modes, experiment.spectrum_k(truth))
+    np.testing.assert_allclose(best_fit(likelihood, sample(likelihood)[0])[:5], truth[0, :5], rtol=2e-3)
+
+
+def test_point_estimate_minimises_the_relative_error():
+    experiment = Global21Study(Global21Job(study="global21")).cases["train"][0].experiment
+    samples = experiment.from_unit(np.random.default_rng(0).random((500, 7)))
+    best = minimize_scalar(lambda value: nrmse(value, samples[:, 0]), bounds=(5, 18))
+    assert point_estimate(experiment, samples)[0] == pytest.approx(best.x, abs=1e-3)
+    assert nrmse(np.array([1.1, 1.8]), np.array([1.0, 2.0])) == pytest.approx(0.1)

@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+
+from hpcsim.engine.errors import UserError
+from hpcsim.global21.reflection import read_reflection
+from hpcsim.global21.settings import Columns
+from hpcsim.global21.spectrum import Grid, on_grid, read_spectrum
+
+GRID = Grid(np.arange(50.0, 56), np.array([0.0, 1, 1, 1, 1, 1]))
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(text):
+        (path := tmp_path / "table.csv").write_bytes(text.encode())
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("text", "given"),
+    [
+        ("Frequency [MHz], Weight, a: Tsky [K], e: T21 [K]\n50.5,1,4000.25,0\n51,1,3900,0\n", {}),
+        ("Low band\r\n\r\nfreq (Hz);Temperature (mK)\r\n51e6;3900000\r\n\r\n50,5e6;4000250\r\n", {}),
+        ("# night 1\nNU_KHZ\tT_sky_K\n50500\t4000.25\n# gap\n51000\t3900\n", {}),
+        ("# freq/GHz T/K\n0.0505 4000.25\n0.051 3900\n", {}),
+        ("freqMHz,Temperature in K\n50.5,4000.25\n51,3900\n", {}),
+        ("f [MHz],T [K],Tsky [K]\n50.5,1,4000.25\n51,2,3900\n", {"temperature": "tsky"}),
+        (
+            "4000.25 50.5\n3900 51\n",
+            {"frequency": "2", "temperature": 1, "frequency_unit": "MHz", "temperature_unit": "K"},
+        ),
+    ],
+)
+def test_forms_of_one_spectrum(file, text, given):
+    spectrum = read_spectrum(file(text), given=Columns(**given))
+    np.testing.assert_allclose(
+        [spectrum.frequency_mhz, spectrum.temperature_k], [[50.5, 51], [4000.25, 3900]]
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "given", "message"),
+    [
+        ("freq,T [K]\n50,1\n", {}, "'freq' names no unit.*--frequency-unit"),
+        ("freq [MHz],T [Jy]\n50,1\n", {}, "cannot be in 'Jy'"),
+        ("freq [MHz],T [K]\n50,1\n", {"temperature_unit": "mK"}, "is in K, but mK was given"),
+        ("freq [MHz],T [K],Tsky [K]\n50,1,2\n", {}, "could each be meant.*--column"),
+        ("freq [MHz],T [K]\n50,1\n", {"temperature": "Tcal"}, "no column 'Tcal'"),
+        ("freq [MHz],T [K]\n50,1\n", {"weight": 2}, "chosen for two"),
+        ("50 1\n51 2\n", {}, "no header"),
+        ("freq [MHz],T [K],flag\n50,1,1\n", {}, "may mark bad channels"),
+        ("freq [MHz],T [K]\n50,1\n50,2\n", {}, "line 3: this frequency occurs twice"),
+        ("freq [MHz],T [K],w\n50,1,-1\n", {}, "line 2: the weight is negative"),
+        ("freq [MHz],T [K],w\n50,1,0\n51,nan,1\n", {}, "no data"),
+        ("freq [MHz],T [K]\n51,1\n52.3,1\n53,1\n54,1\n", {}, "52.3 MHz is none of them"),
+        ("freq [Hz],T [K]\n51,1\n52,1\n53,1\n", {}, "it has 0 of them"),
+        ("freq [MHz],T [K]\n51,1\n52,0\n53,1\n", {}, "line 3: the temperature"),
+    ],
+)
+def test_ambiguity_names_its_cause(file, text, given, message):
+    with pytest.raises(UserError, match=message):
+        on_grid(read_spectrum(file(text), given=Columns(**given)), GRID)
+
+
+def test_unused_channels_never_count(file):
+    text = "freq [MHz],T [K],weight\n50,9,1\n51,10,2\n52,-999,0\n53,nan,1\n54,40,4\n55,50,6\n70,1,1\n"
+    channels, temperature, weights = on_grid(read_spectrum(file(text)), GRID)
+    assert (channels.tolist(), temperature.tolist()) == ([0, 3, 4], [10, 40, 50])
+    np.testing.assert_allclose(weights, [0.5, 1, 1.5])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "BEGIN\n5e7,0.06,-0.08\n6e7,0,0.01\nEND",
+        "Im(S11);Re(S11);Frequency [MHz]\n0,01;0;60\n-0,08;0,06;50\n",
+        "freq_GHz magnitude_dB\n0.05 -20\n0.06 -40\n",
+    ],
+)
+def test_forms_of_one_reflection(file, text):
+    frequency, gamma = read_reflection(file(text))
+    np.testing.assert_allclose([frequency, np.abs(gamma)], [[50, 60], [0.1, 0.01]])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("5e7,-20,35\n", "reflect more than it receives"),
+        ("5e7,0.1\n6e7,0.2\n", "no column is named"),
+        ("freq,mag\n5e7,-0.5\n", "negative magnitude"),
+        ("5e7,0.1,0\n6e7,,0\n", "line 2: a value is missing"),
+    ],
+)
+def test_reflection_faults(file, text, message):
+    with pytest.raises(UserError, match=message):
+        read_reflection(file(text))
