@@ -1,0 +1,1 @@
+"""The CMB B-mode study: internal linear combinations, and networks that remove their bias."""

@@ -1,0 +1,116 @@
+"""Instruments: labelled channels with Gaussian beams, white noise and optional top-hat bands."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from hpcsim.bmode.emission import JY_PER_SR_PER_UK_GHZ2, cmb_spectrum
+from hpcsim.bmode.harmonics import LMIN
+from hpcsim.bmode.windows import gaussian_beam
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.tables import TextTable, read_table
+
+MISSIONS = ("echo", "litebird", "pico")
+MIN_CHANNELS, MAX_CHANNELS = 3, 64
+_TOP_HAT = np.polynomial.legendre.leggauss(5)
+
+
+@dataclass(frozen=True)
+class Instrument:
+    """Arrays run over channels, in the order of frequency and then label."""
+
+    labels: tuple[str, ...]
+    frequency_ghz: np.ndarray
+    fwhm_arcmin: np.ndarray
+    depth_uk_arcmin: np.ndarray  # in Q or U, µK_CMB
+    bandwidth_ghz: np.ndarray  # 0 for a single frequency
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def select(self, channels: list[int]) -> "Instrument":
+        arrays = (self.frequency_ghz, self.fwhm_arcmin, self.depth_uk_arcmin, self.bandwidth_ghz)
+        return Instrument(tuple(self.labels[i] for i in channels), *(array[channels] for array in arrays))
+
+    def without_bands(self) -> "Instrument":
+        return replace(self, bandwidth_ghz=np.zeros(len(self)))
+
+    def noise_spectra(self, lmax: int) -> np.ndarray:
+        """N_ell (channel, ell) in µK², with each channel's beam divided out."""
+        depth = np.radians(self.depth_uk_arcmin / 60)
+        return (depth[:, None] / gaussian_beam(self.fwhm_arcmin, lmax)[:, LMIN:]) ** 2
+
+    def band(self, channel: int) -> tuple[np.ndarray, np.ndarray]:
+        """Frequencies, and weights that turn µK_RJ there into the channel's µK_CMB.
+
+        The band is flat in intensity, and the CMB's response is exactly 1.
+        """
+        nodes, weights = _TOP_HAT if self.bandwidth_ghz[channel] else (np.zeros(1), np.ones(1))
+        ghz = self.frequency_ghz[channel] + nodes * self.bandwidth_ghz[channel] / 2
+        weights = weights * ghz**2
+        return ghz, weights / (weights @ cmb_spectrum(ghz))
+
+    def observe(self, emission: Callable[[float], np.ndarray], channel: int) -> np.ndarray:
+        """What a channel sees, in µK_CMB, of `emission(ghz)` in µK_RJ."""
+        frequencies, weights = self.band(channel)
+        terms = [weight * emission(ghz) for ghz, weight in zip(frequencies.tolist(), weights, strict=True)]
+        return sum(terms[1:], start=terms[0])
+
+    def uk_cmb_per(self, unit: str, channel: int) -> float:
+        """For the units "uK_CMB", and "uK_RJ" or "Jy/sr" as averages over the band in intensity."""
+        ghz, weights = self.band(channel)
+        factors = {"uK_CMB": 1, "uK_RJ": weights.sum(), "Jy/sr": weights @ ghz**-2 / JY_PER_SR_PER_UK_GHZ2}
+        return float(factors[unit])
+
+
+def _column(
+    table: TextTable, path: Path, name: str, *aliases: str, limits: tuple[float, float]
+) -> np.ndarray:
+    index = table.find(name, *aliases)
+    if index is None:
+        raise UserError(f"{path} has no column {name}, only: {', '.join(table.columns) or 'no header'}.")
+    values = table.numbers(index)
+    for line, value in zip(table.lines, values, strict=True):
+        if not limits[0] <= value <= limits[1]:
+            raise UserError(
+                f"{path}, line {line}: {name} = {value:g} is outside {limits[0]:g} to {limits[1]:g}."
+            )
+    return values
+
+
+def read_instrument(path: Path) -> Instrument:
+    """A table of frequency_ghz, fwhm_arcmin and depth_p_uk_arcmin, and optionally channel and a bandwidth."""
+    table = read_table(path)
+    ghz = _column(table, path, "frequency_ghz", "freq_ghz", limits=(1, 1200))
+    fwhm = _column(table, path, "fwhm_arcmin", "beam_arcmin", limits=(0, 300))
+    depth = _column(table, path, "depth_p_uk_arcmin", "depth_uk_arcmin", limits=(1e-3, 1e6))
+    bandwidth = np.zeros(len(ghz))
+    if table.find("bandwidth_ghz") is not None:
+        bandwidth = _column(table, path, "bandwidth_ghz", limits=(0, 600))
+    elif table.find("fractional_bandwidth") is not None:
+        bandwidth = ghz * _column(table, path, "fractional_bandwidth", limits=(0, 1))
+    named = table.find("channel", "label", "name")
+    labels = [f"{value:g}" for value in ghz] if named is None else table.text(named)
+    for row, (line, label) in enumerate(zip(table.lines, labels, strict=True)):
+        if not label or label.casefold() in map(str.casefold, labels[:row]):
+            raise UserError(
+                f"{path}, line {line}: {label!r} is no name of its own. Name each in a column channel."
+            )
+        if not (label.isascii() and label.isprintable()) or len(label) > 60:
+            raise UserError(
+                f"{path}, line {line}: FITS cannot hold the name {label!r}. Use up to 60 ASCII signs."
+            )
+        if bandwidth[row] > ghz[row]:
+            raise UserError(
+                f"{path}, line {line}: the band of {bandwidth[row]:g} GHz is wider than its frequency."
+            )
+    if not MIN_CHANNELS <= len(labels) <= MAX_CHANNELS:
+        raise UserError(f"{path} has {len(labels)} channels. It needs {MIN_CHANNELS} to {MAX_CHANNELS}.")
+    order = sorted(range(len(labels)), key=lambda row: (ghz[row], labels[row]))
+    return Instrument(tuple(labels), ghz, fwhm, depth, bandwidth).select(order)
+
+
+def mission(name: str) -> Instrument:
+    return read_instrument(Path(__file__).parent / "missions" / f"{name.lower()}.csv")

@@ -1,0 +1,133 @@
+"""Plugs the B-mode study into the engine."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hpcsim.bmode import layout
+from hpcsim.bmode.observatory import Observatory
+from hpcsim.bmode.pysm import pysm_sky
+from hpcsim.bmode.reduction import Reducer, reduce_rows
+from hpcsim.bmode.sets import SkySet, sky_sets
+from hpcsim.bmode.settings import BModeJob
+from hpcsim.bmode.simulation import Simulator, blocks, foreground
+from hpcsim.bmode.skies import Skies
+from hpcsim.bmode.theory import Theory, compute_theory
+from hpcsim.engine.arrays import cached
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.job import did_you_mean, plain
+
+if TYPE_CHECKING:
+    from hpcsim.engine.lesson import Lesson
+    from hpcsim.engine.page import Page
+    from hpcsim.engine.study import Group, Reader, Results
+
+
+class BModeStudy:
+    job_type = BModeJob
+
+    def __init__(self, job: BModeJob) -> None:
+        self.job, self.observatory, self.sets = job, Observatory(job), sky_sets(job)
+        self._reducers: dict[str, Reducer] = {}
+
+    @cached_property
+    def theory(self) -> Theory:
+        cosmology, lmax = plain(self.job.cosmology), self.job.sky.lmax
+        key = cosmology | {"lmax": lmax, "camb": importlib.metadata.version("camb")}
+        return Theory(
+            cached("theory", key, lambda: {"terms": compute_theory(lmax, **cosmology).terms})["terms"]
+        )
+
+    def prepare(self) -> dict[str, Any]:
+        sky, facts = self.job.sky, dict[str, Any]()
+        if self.job.mask.file:  # read now, so that a bad one costs no simulations
+            facts["mean of the apodised mask"] = float(self.observatory.mask_weights.mean())
+        for sky_set in self.sets.values():
+            for preset in sorted(set(sky_set.foregrounds) - {"random", "synthetic"}):
+                options = {"nside": sky.pysm_nside, "seed": self.job.seed, "draws": sky_set.draws}
+                facts |= pysm_sky(preset, self.observatory.instrument, sky.lmax, **options)[1]
+                facts["PySM nside"] = sky.pysm_nside
+        return facts | {"lensing BB at ell = 2, uK^2": float(self.theory.terms[0, 0])}
+
+    def simulated(self) -> list[Group]:
+        return [layout.simulated_group(self.observatory, sky_set) for sky_set in self.sets.values()]
+
+    def simulate(self, group: str, axis: str, rows: range) -> dict[str, np.ndarray]:
+        observatory, sky_set, as_maps = (
+            self.observatory,
+            self.sets[group],
+            self.job.simulation.storage == "maps",
+        )
+        if axis == "ell":
+            return {"window": observatory.window}
+        if axis == "power":
+            return {"theory": self.theory.terms}
+        if axis == "model":
+            alm = np.stack([foreground(observatory, sky_set, model) for model in rows])
+            return {"foreground": observatory.sphere.synthesize(alm)} if as_maps else {"foreground_alm": alm}
+        out = {"r": sky_set.r(rows), "foreground_index": sky_set.foreground_index(rows)}
+        return out | (self._maps(sky_set, rows, out["r"]) if as_maps else {})
+
+    def _maps(self, sky_set: SkySet, rows: range, r: np.ndarray) -> dict[str, np.ndarray]:
+        observatory, pixels = self.observatory, 12 * self.observatory.nside**2
+        simulator = Simulator(observatory, sky_set, self.theory, observatory.window)
+        noise, cmb = np.empty((len(rows), len(observatory.instrument), pixels), np.float32), []
+        for block in blocks(rows):
+            part = slice(block.start - rows.start, block.stop - rows.start)
+            noise[part] = observatory.sphere.synthesize(simulator.noise(block))
+            cmb.append(simulator.cmb(block, r[part]))
+        return {"cmb": observatory.sphere.synthesize(np.concatenate(cmb)), "noise": noise}
+
+    def skies(self, group: str, sims: Reader) -> Skies:
+        if group not in self.sets:
+            raise UserError(f"The run has no group {group!r}. {did_you_mean(group, list(self.sets))}")
+        return Skies(self.observatory, self.sets[group], sims)
+
+    def reduced(self) -> list[Group]:
+        return [layout.reduced_group(self.observatory, sky_set) for sky_set in self.sets.values()]
+
+    def reduce(self, group: str, axis: str, rows: range, sims: Reader) -> dict[str, np.ndarray]:
+        skies = self.skies(group, sims)
+        if group not in self._reducers:
+            methods = layout.further_ilcs(self.observatory, skies.set)
+            self._reducers[group] = Reducer(self.observatory, skies.window, methods)
+        return reduce_rows(self._reducers[group], skies, rows)
+
+    def task_name(self, group: str, axis: str) -> str:
+        return f"ilc-spectra-of-{'training' if group == 'train' else group.partition('-')[0]}-skies"
+
+    def models(self) -> dict[str, dict[str, Any]]:
+        training = self.job.training
+        own = {
+            "paper": plain(training.paper) | {"max_epochs": training.max_epochs},
+            "robust": plain(training.robust) | {"epochs": min(training.robust.epochs, training.max_epochs)},
+        }
+        return {name: own[name] | {"training.seed": training.seed} for name in training.estimators}
+
+    def lesson(self, model: str, reduced: Reader) -> Lesson:
+        from hpcsim.bmode.estimators import lesson
+
+        return lesson(model, self.observatory, partial(reduced.read, "train"))
+
+    def report(self, results: Results) -> Page:
+        from hpcsim.bmode.assessment import Assessment
+        from hpcsim.bmode.report import report
+
+        return report(
+            Assessment(self.observatory, self.sets, results), self.skies("evaluation", results.sims)
+        )
+
+    def apply(self, results: Results, files: Sequence[Path], options: Mapping[str, str]) -> Page:
+        from hpcsim.bmode.apply import Analyst, result_page
+
+        if other := [name for name in options if name != "manifest"]:
+            raise UserError(f"--{other[0].replace('_', '-')} is for 21-cm spectra. Maps take --manifest.")
+        analyst = Analyst(self.observatory, results)
+        manifest = Path(options["manifest"]) if "manifest" in options else None
+        return result_page(analyst, analyst.from_files(files, manifest))

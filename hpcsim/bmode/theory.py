@@ -1,0 +1,43 @@
+"""The theory BB spectrum, from a few CAMB calls."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpcsim.bmode.harmonics import LMIN
+
+R_MAX = 0.1
+CAMB_LMAX = 2500  # lensing moves power from small scales: cut at ell = 47, it would be up to 41% short
+_NODES = np.array([0.005, 0.035, 0.07, 0.1])
+TERMS = 1 + len(_NODES)
+
+
+@dataclass(frozen=True)
+class Theory:
+    """BB as a polynomial in r, which the consistency relation bends. The constant term is lensing."""
+
+    terms: np.ndarray  # (power of r, ell), µK²
+
+    def spectrum(self, r: float | np.ndarray, *, lensing: float = 1.0) -> np.ndarray:
+        """C_ell (..., ell) in µK², with `lensing` times the lensing power."""
+        r = np.asarray(r)[..., None]
+        return lensing * self.terms[0] + sum(term * r**n for n, term in enumerate(self.terms[1:], 1))
+
+
+def compute_theory(lmax: int, *, As: float, ns: float, **cosmology: float) -> Theory:
+    """`cosmology` holds keywords of CAMB's `set_cosmology`. n_t follows the consistency relation."""
+    import camb
+
+    parameters = camb.CAMBparams(WantTensors=True)
+    parameters.set_cosmology(**cosmology)
+    parameters.InitPower.set_params(As=As, ns=ns, r=R_MAX)
+    parameters.set_for_lmax(CAMB_LMAX, lens_potential_accuracy=1)
+    lensing = camb.get_results(parameters).get_lensed_scalar_cls(lmax, CMB_unit="muK", raw_cl=True)
+    parameters.WantScalars = parameters.DoLensing = parameters.WantTransfer = False
+    parameters.NonLinear = camb.model.NonLinear_none
+    transfers, tensors = camb.get_transfer_functions(parameters), []
+    for r in _NODES:
+        transfers.power_spectra_from_transfer(camb.InitialPowerLaw().set_params(As=As, ns=ns, r=r))
+        tensors.append(transfers.get_tensor_cls(lmax, CMB_unit="muK", raw_cl=True)[LMIN:, 2] / r)
+    powers = np.polynomial.polynomial.polyfit(_NODES, tensors, len(_NODES) - 1)
+    return Theory(np.vstack([lensing[LMIN:, 2], powers]))
