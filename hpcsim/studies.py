@@ -25,7 +25,9 @@ def new_run(job: str, folder: Path, assignments: Sequence[str] = ()) -> Run:
 
 def existing_run(folder: Path) -> Run:
     if not (folder / "job.toml").is_file():
-        raise UserError(f"{folder} is no hpcsim run: it has no job.toml. Give the --out folder of hpcsim run.")
+        raise UserError(
+            f"{folder} is no hpcsim run: it has no job.toml. Give the --out folder of hpcsim run."
+        )
     provenance.read(folder)
     return new_run(str(folder / "job.toml"), folder)
 

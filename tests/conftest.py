@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 from astropy.utils.data import conf as astropy_data
 from hypothesis import settings
+from kills import JOB
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -55,3 +57,26 @@ def pytest_runtest_makereport(item):
     if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", f"In CI only GPU tests may skip: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session")
+def unbroken(hpcsim, tmp_path_factory):
+    """A finished run of the short job on two ranks. Tests read it, or work on a `copy`."""
+    folder = tmp_path_factory.mktemp("unbroken") / "run"
+    hpcsim("run", JOB, "--out", folder, "--ranks", 2)
+    return folder
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    """A copy of the finished run, without the stages from `before` on."""
+
+    def make(before=None):
+        folder = shutil.copytree(unbroken, tmp_path / "copy")
+        made = [("reduced.zarr", "records/reduced"), ("models", "records/models"), ("report",)]
+        for names in made[["reduce", "train", "report", None].index(before) :]:
+            for name in names:
+                shutil.rmtree(folder / name)
+        return folder
+
+    return make

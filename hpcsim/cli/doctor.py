@@ -29,7 +29,9 @@ def _failure(code: str, launcher: Sequence[str] = ()) -> str | None:
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     except subprocess.TimeoutExpired:
         return "no answer in 120 s"
-    return (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1] if done.returncode else None
+    return (
+        (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1] if done.returncode else None
+    )
 
 
 def _finding(part: str, failure: str | None, detail: str, fix: str) -> Finding:
@@ -48,7 +50,11 @@ def _parallel() -> Iterator[Finding]:
         fix = "hpcsim build-horovod --force"
         yield _finding("Horovod", _failure(_SUM, launcher), "two ranks summed a tensor", fix)
     else:
-        yield "absent", "Horovod", "not built for this torch, so one process trains. Fix: hpcsim build-horovod"
+        yield (
+            "absent",
+            "Horovod",
+            "not built for this torch, so one process trains. Fix: hpcsim build-horovod",
+        )
 
 
 def examine() -> Iterator[Finding]:

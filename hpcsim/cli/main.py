@@ -158,8 +158,6 @@ def export(
         raise UserError(f"{folder} is a {run.job.study} run, which has no maps. Open its stores with xarray.")
     run.refuse_stale("Restore its job.toml.")
     run.require("reduce")
-    if out.exists() and any(out.iterdir()):
-        raise UserError(f"{out} is not empty. Give --out a new or empty folder.")
     skies = run.study.skies(group, run.sims)
     print(f"{len(export_sky(skies, realization, out, foreground=foreground, nside=nside))} files in {out}")
 

@@ -14,9 +14,13 @@ WRITTEN = ".hpcsim-result"  # lists the files of a result, so that --redo delete
 def _clear(out: Path, *, redo: bool) -> None:
     present = {path.name for path in out.iterdir()} - {WRITTEN} if out.exists() else set()
     if others := sorted(present - set(read_json(out / WRITTEN) or ())):
-        raise UserError(f"{out} holds {others[0]}, which is no hpcsim result. Give --out a new or empty folder.")
+        raise UserError(
+            f"{out} holds {others[0]}, which is no hpcsim result. Give --out a new or empty folder."
+        )
     if present and not redo:
-        raise UserError(f"{out} holds an earlier result. Add --redo to discard it, or give --out another folder.")
+        raise UserError(
+            f"{out} holds an earlier result. Add --redo to discard it, or give --out another folder."
+        )
     for name in present:
         (out / name).unlink()
 

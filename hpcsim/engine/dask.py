@@ -152,7 +152,9 @@ def reduce_all(run: Run, chunks: list[Chunk], resources: Resources, journal: Jou
         report.__exit__(None, None, None)
 
 
-def _watch(futures: list[Future], ranks: Ranks, launch: Callable[[], Ranks], journal: Journal, total: int) -> None:
+def _watch(
+    futures: list[Future], ranks: Ranks, launch: Callable[[], Ranks], journal: Journal, total: int
+) -> None:
     restarts = 0
     waiting = futures
     while waiting := [future for future in waiting if future.status != "finished"]:

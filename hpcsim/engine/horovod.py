@@ -65,7 +65,9 @@ def build(log: Path, *, cores: int) -> None:
         source = Path(folder, f"horovod-{VERSION}")
         for name, (old, new) in _PATCHES.items():
             (source / name).write_text(re.sub(old, new, (source / name).read_text()))
-        pip("install", "--no-cache-dir", "--no-build-isolation", "--no-deps", "--force-reinstall", str(source))
+        pip(
+            "install", "--no-cache-dir", "--no-build-isolation", "--no-deps", "--force-reinstall", str(source)
+        )
 
 
 class Team:
@@ -81,7 +83,9 @@ class Team:
             hvd.init()
             self._hvd, self.rank, self.local_rank = hvd, hvd.rank(), hvd.local_rank()
             if hvd.size() != size:
-                raise UserError(f"Horovod sees {hvd.size()} of {size} ranks. Run hpcsim build-horovod --force.")
+                raise UserError(
+                    f"Horovod sees {hvd.size()} of {size} ranks. Run hpcsim build-horovod --force."
+                )
 
     def sum(self, tensor: torch.Tensor, name: str) -> None:
         """Replace a tensor by its sum over ranks, through the CPU: this build rejects CUDA tensors."""

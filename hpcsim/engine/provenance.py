@@ -48,7 +48,8 @@ def note_stage(folder: Path, stage: str) -> None:
         "platform": platform.platform(),
         **{name: version(name) for name in LIBRARIES.split()},
     }
-    found = read(folder) | {"format_version": FORMAT_VERSION, "stream_version": STREAM_VERSION}
+    found = read(folder)
+    found.update(format_version=FORMAT_VERSION, stream_version=STREAM_VERSION)
     used = found.setdefault("software", {}).setdefault(stage, [])
     if software not in used:
         used.append(software)

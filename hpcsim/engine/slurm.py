@@ -14,12 +14,23 @@ from hpcsim.engine.files import read_json, shipped, write_atomic, write_json
 from hpcsim.engine.site import Site
 
 REQUEUE_STATUS = 75  # EX_TEMPFAIL: the command was warned of the time limit
-_ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "DEADLINE", "BOOT_FAIL")
+_ENDED = (
+    "COMPLETED",
+    "FAILED",
+    "CANCELLED",
+    "TIMEOUT",
+    "OUT_OF_MEMORY",
+    "NODE_FAIL",
+    "DEADLINE",
+    "BOOT_FAIL",
+)
 
 
 def check_path(folder: Path) -> None:
     if bad := re.search(r'[\x00-\x1f\x7f"\\%]', str(folder)):
-        raise UserError(f"The path {str(folder)!r} holds {bad[0]!r}, which sbatch would misread. Use another.")
+        raise UserError(
+            f"The path {str(folder)!r} holds {bad[0]!r}, which sbatch would misread. Use another."
+        )
 
 
 def write_script(folder: Path, site: Site, stage: str) -> Path:
@@ -80,7 +91,9 @@ def job_states(folder: Path) -> dict[str, tuple[str, str]]:
     jobs = read_json(folder / "records" / "slurm.json") or {}
     states = {}
     if jobs and shutil.which("squeue"):
-        answer = _call("squeue", "--noheader", "--states=all", "--format=%i %T", "--jobs", ",".join(jobs.values()))
+        answer = _call(
+            "squeue", "--noheader", "--states=all", "--format=%i %T", "--jobs", ",".join(jobs.values())
+        )
         states = dict(line.split() for line in answer.stdout.splitlines())
     return {stage: (job, states.get(job, "")) for stage, job in jobs.items()}
 
@@ -90,4 +103,6 @@ def refuse_if_queued(folder: Path) -> None:
     states = dict(job_states(folder).values())
     active = [job for job, state in states.items() if state and state not in _ENDED]
     if active and os.environ.get("SLURM_JOB_ID") not in states:
-        raise UserError(f"{folder} is in use by SLURM jobs. Wait for them, or run scancel {' '.join(active)}.")
+        raise UserError(
+            f"{folder} is in use by SLURM jobs. Wait for them, or run scancel {' '.join(active)}."
+        )

@@ -17,7 +17,9 @@ def _progress(run: Run, stage: str) -> str:
         return str(run.folder / "report" / "index.html") if is_finished(run, stage) else ""
     if stage == "train":
         records = {name: read_json(run.model_records(name) / "progress.json") for name in run.study.models()}
-        return ", ".join(f"{name}: {record['epochs'] if record else 0} epochs" for name, record in records.items())
+        return ", ".join(
+            f"{name}: {record['epochs'] if record else 0} epochs" for name, record in records.items()
+        )
     store = run.sims if stage == "simulate" else run.reduced
     return f"{len(store.chunks()) - len(store.pending())} of {len(store.chunks())} chunks"
 

@@ -1,0 +1,221 @@
+"""hpcsim against its peers and against the floor, as ratios in one run. Needs Linux, quiet cores and 12 GB of disk.
+
+python benchmarks/speed.py [peers] [ilc] [ranks] [scale] [highres]
+
+hpcsim runs through its real commands. Its cost is marginal: the difference in wall time between a larger and a
+smaller job, with every process held to the cores named.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import peers
+import xarray as xr
+from threadpoolctl import threadpool_limits
+
+from hpcsim.bmode.harmonics import LMIN, count_modes, per_mode, to_complex
+from hpcsim.bmode.ilc import pixel_ilc
+from hpcsim.bmode.needlets import default_peaks, needlet_ilc
+from hpcsim.bmode.simulation import BLOCK, foreground
+from hpcsim.engine.streams import normals, stream
+from hpcsim.studies import new_run
+
+CORES = sorted(os.sched_getaffinity(0))
+JOB = ["simulation.foreground=synthetic", "evaluation={realizations=2, r=[0.01]}"]
+SEEDS, HIGHRES = "simulation.storage=seeds", "sky={nside=64, lmax=128, beam_fwhm_deg=2}"
+BAND = slice(18, 29)  # ell = 20 to 30: anafast is wrong near lmax, and r matters at low ell
+R = 1e-4
+
+
+def show(name, ms, note=""):
+    print(f"  {name:44}{ms:10.3f} ms  {note}", flush=True)
+
+
+@dataclass
+class Timing:
+    seconds: float
+    peak_bytes: int  # of the largest process
+
+
+def command(verb, folder, sets, cores):
+    words = [
+        sys.executable,
+        "-m",
+        "hpcsim",
+        verb,
+        "bmode-paper",
+        "--out",
+        folder,
+        "--ranks",
+        str(cores),
+        "--redo",
+    ]
+    words += [word for assignment in [*JOB, *sets] for word in ("--set", assignment)]
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        words, stdout=subprocess.DEVNULL, preexec_fn=lambda: os.sched_setaffinity(0, CORES[:cores])
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"hpcsim {verb} failed")
+    return Timing(time.perf_counter() - start, usage.ru_maxrss * 1024)
+
+
+@contextmanager
+def reduced_run(count, sets, cores):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, sets = Path(scratch, "run"), [*sets, f"simulation.realizations={count}"]
+        timings = [command(verb, folder, sets, cores) for verb in ("simulate", "reduce")]
+        yield folder, Timing(sum(t.seconds for t in timings), max(t.peak_bytes for t in timings))
+
+
+@cache
+def job(count, sets, cores=1):
+    """The timing of simulate plus reduce, and the ILC's band power in realizations with a negligible r."""
+    with reduced_run(count, sets, cores) as (folder, timing):
+        found = xr.open_zarr(folder / "reduced.zarr", group="train").isel(realization=slice(20_000))
+        return timing, found.cl_ilc.values[found.r.values < 2 * R, BAND].mean(axis=1)
+
+
+def marginal(name, counts, sets, cores=1):
+    (small, _), (large, powers) = (job(count, sets, cores) for count in counts)
+    ms = 1e3 * (large.seconds - small.seconds) / (counts[1] - counts[0])
+    show(
+        name,
+        ms,
+        f"{counts[0]:,} in {small.seconds:.1f} s, {counts[1]:,} in {large.seconds:.1f} s, peak {large.peak_bytes / 1e9:.2f} GB",
+    )
+    return ms, powers
+
+
+def timed(name, function, *, per_call=1, seconds=6):
+    function()
+    results, start = [], time.perf_counter()
+    while (spent := time.perf_counter() - start) < seconds:
+        results.append(function())
+    show(name, ms := 1e3 * spent / len(results) / per_call)
+    return ms, results
+
+
+def setting_for(*sets):
+    study = new_run("bmode-paper", Path(), [*JOB, *sets]).study
+    seen, cl = study.observatory, np.pad(study.theory.spectrum(R), (LMIN, 0))
+    maps = seen.sphere.synthesize(foreground(seen, study.sets["train"], 0))
+    return seen, peers.Setting(
+        seen.nside, cl, seen.window, seen.instrument.depth_uk_arcmin, seen.instrument.fwhm_arcmin, maps
+    )
+
+
+def require_agreement(ours, spectra):
+    theirs = np.array(spectra)[:, BAND].mean(axis=1)
+    ratio = ours.mean() / theirs.mean()
+    sigma = np.hypot(*(x.std() / x.mean() / np.sqrt(len(x)) for x in (ours, theirs)))
+    print(f"  mean ILC power, ours over theirs: {ratio:.4f} +- {sigma:.4f}")
+    if abs(ratio - 1) > 4 * sigma + 0.01:
+        sys.exit("They do not do the same work.")
+
+
+def against_peers():
+    rng, setting = np.random.default_rng(0), setting_for()[1]
+    recipe, recipe_spectra = timed("the paper's recipe in healpy", lambda: peers.paper_recipe(setting, rng))
+    tuned, tuned_spectra = timed("the tuned healpy loop", lambda: peers.tuned_loop(setting, rng))
+    bits = stream(0, "floor", "floor", 0)
+    floor, _ = timed(
+        "the floor: the normals alone",
+        lambda: normals(bits, BLOCK, 21 * count_modes(47)).size,
+        per_call=BLOCK,
+    )
+    maps, map_powers = marginal("hpcsim, maps stored", (3000, 30_000), ())
+    seeds, seed_powers = marginal("hpcsim, seeds", (15_000, 150_000), (SEEDS,))
+    require_agreement(map_powers, recipe_spectra)
+    require_agreement(seed_powers, tuned_spectra)
+    print(f"  maps:  {recipe / maps:.1f} x the recipe, {tuned / maps:.2f} x the tuned loop")
+    print(
+        f"  seeds: {recipe / seeds:.1f} x the recipe, {tuned / seeds:.2f} x the tuned loop, {seeds / floor:.2f} floors"
+    )
+
+
+def against_broom():
+    """Both take one sky's harmonics and give its cleaned map, with the same bands and the same locality."""
+    seen, setting = setting_for("sky.lmax=32")  # beyond 2 nside, BROOM's analysis is inexact
+    sphere, ghz, peaks = seen.sphere, seen.instrument.frequency_ghz, default_peaks(32)
+    maps = peers.draw_maps(setting, np.random.default_rng(0))
+    alm = sphere.analyze(maps[0] + maps[1:] + setting.foreground) / per_mode(seen.window[LMIN:])
+    theirs = to_complex(alm)
+    for name, ours, run, tolerance in (
+        ("pixel", lambda: sphere.synthesize(pixel_ilc(alm)[0]), {}, 0.01),
+        (
+            "needlet",
+            lambda: sphere.synthesize(needlet_ilc(alm, 16, peaks)),
+            peers.broom_needlets(peaks, 0.05),
+            0.1,
+        ),
+    ):
+        clean = peers.broom_ilc(ghz, 16, 32, **run)
+        slow, expected = timed(f"BROOM, {name} ILC", lambda clean=clean: clean(theirs), seconds=3)
+        fast, found = timed(f"hpcsim, {name} ILC", ours, seconds=1)
+        gap = np.std(found[0] - expected[0]) / np.std(expected[0])
+        print(f"  {name}: {slow / fast:.1f} x BROOM; the maps differ by {gap:.2%} rms")
+        if gap > tolerance:
+            sys.exit("They do not do the same work.")
+
+
+def two_ranks():
+    one, two = (marginal(f"seeds, {n} rank(s)", (15_000, 150_000), (SEEDS,), n)[0] for n in (1, 2))
+    print(f"  simulate plus reduce: two ranks are {one / two:.2f} x one")
+    with reduced_run(150_000, (SEEDS,), 2) as (folder, _):
+
+        def train(epochs, cores):
+            shutil.rmtree(folder / "models", ignore_errors=True)
+            sets = [SEEDS, f"training.max_epochs={epochs}", "training.paper.patience=1000"]
+            return command("train", folder, sets, cores).seconds
+
+        epoch = [1e3 * (train(65, cores) - train(5, cores)) / 60 for cores in (1, 2)]
+    for cores, ms in enumerate(epoch, 1):
+        show(f"an epoch of the paper's network, {cores} rank(s)", ms)
+    print(f"  training: two ranks are {epoch[0] / epoch[1]:.2f} x one")
+
+
+def at_scale():
+    small, large = (
+        marginal(f"seeds up to {n:,}, 2 ranks", (15_000, n), (SEEDS,), 2)[0] for n in (150_000, 1_500_000)
+    )
+    print(f"  a realization costs {large / small:.2f} x as much at 1,500,000")
+
+
+def at_high_resolution():
+    rng, setting = np.random.default_rng(0), setting_for(HIGHRES)[1]
+    tuned, spectra = timed("the tuned healpy loop, nside 64", lambda: peers.tuned_loop(setting, rng))
+    seeds, powers = marginal("hpcsim, seeds, nside 64", (1000, 10_000), (SEEDS, HIGHRES))
+    require_agreement(powers, spectra)
+    print(f"  seeds: {tuned / seeds:.1f} x the tuned loop")
+
+
+PARTS = {
+    "peers": against_peers,
+    "ilc": against_broom,
+    "ranks": two_ranks,
+    "scale": at_scale,
+    "highres": at_high_resolution,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    parts = parser.parse_args().parts
+    os.sched_setaffinity(0, CORES[:1])
+    job(150, (SEEDS,))  # fills the caches
+    with threadpool_limits(1):
+        for part in parts:
+            print(part, flush=True)
+            PARTS[part]()

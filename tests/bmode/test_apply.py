@@ -1,0 +1,121 @@
+"""From files made with healpy and pysm3 alone to C_ell and r."""
+
+import gzip
+import json
+import re
+from pathlib import Path
+
+import astropy.units as u
+import healpy as hp
+import numpy as np
+import pytest
+from outside_sky import OutsideSky, write
+
+from hpcsim.api import UserError, open_run
+
+
+@pytest.fixture(scope="module")
+def run(quick):
+    return open_run(quick)
+
+
+@pytest.fixture(scope="module")
+def outside(data, echo):
+    channels = np.column_stack([echo.frequency_ghz, echo.fwhm_arcmin, echo.depth_uk_arcmin])
+    return OutsideSky(channels, ["d4", "s3", "a2"], 0.005, nside=256, pixwin=data / "pixwin", lmax=300)
+
+
+@pytest.fixture(scope="module")
+def drawn(outside):
+    return outside.draw(np.random.default_rng(0))
+
+
+@pytest.fixture(scope="module")
+def found(run, echo, drawn):
+    return run.apply(dict(zip(echo.labels, drawn[0], strict=True)), unit="uK_CMB")
+
+
+def test_an_outside_sky_gives_its_spectrum_and_r(found, drawn):
+    truth = drawn[1][2:48]
+    assert 0.45 < np.mean((found.cl_lo68 <= truth) & (truth <= found.cl_hi68)) < 0.9
+    assert np.corrcoef(found.cl_ilc[15:], truth[15:])[0, 1] > 0.3
+    assert found.r_lo95 < 0.005 < found.r_hi95 < 0.02
+
+
+def test_every_convention_gives_the_same_result(hpcsim, quick, echo, drawn, found, tmp_path):
+    files = []
+    for channel, (ghz, stokes) in enumerate(zip(echo.frequency_ghz, drawn[0], strict=True)):
+        intensity = (1 * u.uK).to(u.MJy / u.sr, u.thermodynamic_temperature(ghz * u.GHz, 2.7255 * u.K))
+        factor, options = [
+            (1, {"nest": True}),
+            (np.array([[1], [-1]]), {"POLCCONV": "IAU"}),
+            (1e-6, {"unit": "K_CMB"}),
+            (intensity.to_value(u.uK, u.brightness_temperature(ghz * u.GHz)), {"unit": "uK_RJ"}),
+            (intensity.value, {"unit": "MJy/sr"}),
+        ][channel % 5]
+        files.append(write(tmp_path / f"<b>{channel}.fits", stokes * factor, ghz, **options))
+    files[3].write_bytes(gzip.compress(files[3].read_bytes(), 1))
+    files[3] = files[3].rename(tmp_path / "3.fits.gz")
+    hpcsim("apply", quick, *files[::-1], "--out", tmp_path / "result")
+    result = json.loads((tmp_path / "result/result.json").read_text())
+    assert result["ell"] == list(range(2, 48))
+    for name in ("cl", "cl_lo68", "cl_hi68"):
+        np.testing.assert_allclose(result[name], found[name], rtol=1e-3)
+    assert result["r"] == pytest.approx({name: float(found[f"r_{name}"]) for name in result["r"]}, rel=1e-3)
+    np.testing.assert_allclose(hp.read_map(tmp_path / "result/cleaned_b.fits"), found.cleaned_b, atol=1e-4)
+    assert "<b>" not in (tmp_path / "result/index.html").read_text()
+
+
+@pytest.mark.parametrize("fault", ["too large", "swapped", "noisy", "degraded"])
+def test_a_faulty_sky_gets_no_r(run, echo, outside, drawn, fault):
+    maps, rng = dict(zip(echo.labels, drawn[0], strict=True)), np.random.default_rng(1)
+    if fault == "too large":
+        maps["95"], message = 1000 * maps["95"], "channel 95"
+    elif fault == "swapped":
+        maps["130"], maps["145"], message = maps["145"], maps["130"], "channel 145 over that of 130"
+    elif fault == "noisy":
+        extra = (outside.noise(rng, np.sqrt(8) * depth) for depth in echo.depth_uk_arcmin)
+        maps, message = {label: sky + next(extra) for label, sky in maps.items()}, "noise power"
+    else:
+        maps, message = {label: hp.ud_grade(sky, 64) for label, sky in maps.items()}, "E modes alias into B"
+    with pytest.raises(UserError, match=message):
+        run.apply(maps, unit="uK_CMB")
+
+
+def test_an_exported_sky_is_reduced_as_it_was_in_the_run(hpcsim, quick, run, tmp_path):
+    hpcsim("export", quick, "--group", "evaluation", "--realization", 213, "--out", tmp_path / "maps")
+    files = sorted(tmp_path.glob("maps/*.fits"))
+    stored = run.reduced("evaluation").isel(realization=213, model=0)
+    np.testing.assert_allclose(run.apply_files(files).cl_ilc, stored.cl_ilc, rtol=0.005)
+    assert dict(hp.read_map(files[0], h=True)[1])["TRUE_R"] == stored.r == 0.005
+
+    out = tmp_path / "result"
+    hpcsim("apply", quick, *files, "--out", out)
+    assert "--redo" in hpcsim("apply", quick, *files, "--out", out, check=False).stderr
+    assert (
+        "No file is given" in hpcsim("apply", quick, *files[1:], "--out", out, "--redo", check=False).stderr
+    )
+    assert not (out / "result.json").exists()
+    assert "no hpcsim result" in hpcsim("apply", quick, *files, "--out", quick, "--redo", check=False).stderr
+
+
+def test_copies_of_one_map_are_refused(run, echo):
+    stokes = np.random.default_rng(0).standard_normal((2, 12 * 32**2))
+    with pytest.raises(UserError, match="No r is given"):
+        run.apply(dict.fromkeys(echo.labels, stokes), unit="uK_CMB", band_limit=47)
+
+
+def test_a_run_without_robust_is_not_applied(unbroken):
+    with pytest.raises(UserError, match="no estimator robust"):
+        open_run(unbroken).apply_files([])
+
+
+def test_the_examples_of_the_docs_run(quick, tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/bmode-quick").symlink_to(quick)
+    monkeypatch.chdir(tmp_path)
+    page, names = (Path(__file__).parents[2] / "docs/python.md").read_text(), {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    assert names["result"].r_lo95 < 0.01 < names["result"].r_hi95
+    np.testing.assert_allclose(names["result"].cl, names["from_arrays"].cl, rtol=1e-6)

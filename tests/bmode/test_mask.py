@@ -1,0 +1,76 @@
+import healpy as hp
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+from hpcsim.bmode.fits import read_mask
+from hpcsim.bmode.harmonics import count_modes, from_complex, per_mode, spectrum
+from hpcsim.bmode.mask import Mask, apodise, latitude_cut
+from hpcsim.engine.arrays import load_arrays
+from hpcsim.engine.errors import UserError
+
+KEPT = latitude_cut(0.7, 16)
+
+
+def test_a_latitude_cut_keeps_its_fraction_and_apodising_adds_nothing():
+    weights = apodise(KEPT)
+    assert KEPT.mean() == pytest.approx(0.7, abs=0.02) and not KEPT[hp.ang2pix(16, np.pi / 2, 1)]
+    assert not weights[~KEPT].any() and weights.max() == pytest.approx(1) and 0.55 < weights.mean() < 0.7
+
+
+def test_corrected_spectra_are_unbiased(theory):
+    cl, mask = theory.spectrum(0.01), Mask(apodise(KEPT), 47)
+    alm = np.random.default_rng(0).standard_normal((2000, count_modes(47))) * per_mode(np.sqrt(cl))
+    pseudo = spectrum(mask.apply(alm))
+    corrected = mask.correct(pseudo)
+    assert (abs(corrected.mean(axis=0) - cl) < 4 * corrected.std(axis=0) / np.sqrt(2000)).all()
+    assert abs(pseudo.mean(axis=0) / cl - 1).max() > 0.2
+
+
+def test_the_plane_hardly_leaks_through():
+    plane = np.random.default_rng(0).standard_normal(12 * 64**2) * ~latitude_cut(0.93, 64)
+    alm = from_complex(hp.map2alm(plane, lmax=47, iter=0), 47)
+    assert np.sum(Mask(apodise(KEPT), 47).apply(alm) ** 2) < 0.005 * np.sum(alm**2)
+
+
+def test_a_mask_file_is_read_in_any_ordering_and_frame(tmp_path):
+    fine = (abs(hp.pix2vec(64, np.arange(12 * 64**2))[2]) > 0.3).astype(float)
+    hp.write_map(tmp_path / "nested.fits", hp.reorder(fine, r2n=True), nest=True)
+    hp.write_map(tmp_path / "celestial.fits", hp.Rotator(coord="GC").rotate_map_pixel(fine), coord="C")
+    for name in ("nested.fits", "celestial.fits"):
+        assert np.mean(read_mask(tmp_path / name, 16) == (hp.ud_grade(fine, 16) > 0.5)) > 0.98
+
+
+def test_a_file_of_several_masks_needs_a_column(tmp_path):
+    hp.write_map(
+        tmp_path / "m.fits", [latitude_cut(0.4, 16), KEPT], column_names=["GAL040", "GAL070"], dtype="u1"
+    )
+    with pytest.raises(UserError, match=r"mask\.column to one of GAL040, GAL070"):
+        read_mask(tmp_path / "m.fits", 16)
+    np.testing.assert_array_equal(read_mask(tmp_path / "m.fits", 16, "gal070"), KEPT)
+
+
+def test_the_wmap_mask_works_through_every_stage_with_every_ilc(hpcsim, data, tmp_path):
+    sets = [
+        f"mask.file={next(data.glob('wmap7/*mask*'))}",
+        "simulation.realizations=200",
+        "training.max_epochs=2",
+    ]
+    sets += [
+        "evaluation={realizations=30, r=[0.05], calibration=10, stress=[{foreground='synthetic', lensing=2}]}"
+    ]
+    sets += [
+        "simulation.storage=seeds",
+        "ilc.methods=[harmonic, constrained, needlet]",
+        "instrument.name=litebird",
+    ]
+    hpcsim("run", "bmode-quick", "--out", tmp_path, *(word for s in sets for word in ("--set", s)))
+    mask = load_arrays(tmp_path / "models/robust.safetensors")[0]["mask"]
+    assert 0.3 < mask.mean() < 0.65 and mask[hp.ang2pix(16, np.pi / 2, 0)] == 0
+    metrics = pd.read_csv(tmp_path / "report/metrics.csv")
+    assert set(metrics.foreground) == {"synthetic", "synthetic (lensing x2)", "random"}
+    mean = xr.open_zarr(tmp_path / "reduced.zarr", group="evaluation").sel(ell=slice(25, 47)).mean()
+    for method in ("harmonic", "constrained", "needlet"):
+        assert f"ilc-{method}" in set(metrics.estimator)
+        assert 1 < mean[f"cl_{method}"] / mean.cl_true < 5

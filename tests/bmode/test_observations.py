@@ -1,0 +1,148 @@
+"""The reader of users' maps, on three small band-limited files."""
+
+import gzip
+
+import healpy as hp
+import numpy as np
+import pytest
+from astropy.io import fits
+from outside_sky import write
+
+from hpcsim.bmode.harmonics import count_modes, from_complex, per_mode, to_complex
+from hpcsim.bmode.instrument import Instrument, mission
+from hpcsim.bmode.observations import read_channels
+from hpcsim.bmode.windows import pixel_window
+from hpcsim.engine.errors import UserError
+
+THREE = mission("echo").select([0, 8, 13])
+E, B = np.random.default_rng(0).standard_normal((2, 3, count_modes(47)))
+
+
+def stokes(channel, rotate=lambda alm: alm):
+    beam = hp.gauss_beam(np.radians(THREE.fwhm_arcmin[channel] / 60), 47, pol=True)[:, 2]
+    alm = [rotate(hp.almxfl(to_complex(x[channel]), beam * pixel_window(32, 47))) for x in (0 * E, E, B)]
+    return hp.alm2map(alm, 32)[1:]
+
+
+@pytest.fixture
+def files(tmp_path):
+    return [write(tmp_path / f"{c}.fits", stokes(c), THREE.frequency_ghz[c], BANDLIM=47) for c in range(3)]
+
+
+def assert_reads(files, manifest=None):
+    np.testing.assert_allclose(read_channels(files, THREE, 47, manifest)[0], B, atol=1e-5)
+
+
+def test_files_are_matched_in_any_order(files):
+    assert_reads(files[::-1])
+
+
+@pytest.mark.parametrize(("frame", "name"), [("C", "CELESTIAL"), ("E", "e")])
+def test_other_frames_are_rotated_to_galactic(files, frame, name):
+    write(
+        files[1], stokes(1, hp.Rotator(coord=["G", frame]).rotate_alm), "145 GHz", BANDLIM=47, COORDSYS=name
+    )
+    assert_reads(files)
+
+
+def test_a_file_of_q_and_u_alone_is_read(files):
+    cards = [("FREQ", 145), ("BANDLIM", 64)]
+    hp.write_map(files[1], stokes(1) / 1e3, column_units="mK_CMB", extra_header=cards, overwrite=True)
+    assert_reads(files)
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_a_manifest_gives_what_headers_lack(tmp_path, separator):
+    rows = ["My maps", "", "File,Frequency (GHz),Unit,POLCCONV,lmax"]
+    for channel, ghz in enumerate(THREE.frequency_ghz):
+        hp.write_map(tmp_path / f"map {channel}.fits", stokes(channel) * [[1e-6], [-1e-6]])
+        rows.append(f"map {channel}.fits,{ghz},K_CMB,iau,47")
+    (tmp_path / "maps.csv").write_text("\r\n".join(rows).replace(",", separator))
+    assert_reads([], tmp_path / "maps.csv")
+
+
+def cut(path, compress=lambda content: content):
+    content = compress(path.read_bytes())
+    path.write_bytes(content[: len(content) // 2])
+
+
+def spoil(value):
+    maps = stokes(1)
+    maps[1, 7] = value
+    return maps
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda p: write(p, stokes(1), 145, unit=None, BANDLIM=47), "has no unit"),
+        (lambda p: write(p, stokes(1), 145, unit="mK", BANDLIM=47), "could be CMB or RJ"),
+        (lambda p: write(p, stokes(1), 143, BANDLIM=47), "has the frequency 143"),
+        (lambda p: write(p, stokes(1), 28, BANDLIM=47), "both the channel 28"),
+        (lambda p: write(p, stokes(1), 145), "E modes alias into B"),
+        (lambda p: write(p, stokes(1), 145, BANDLIM=95), "resolves them up to 80"),
+        (lambda p: write(p, stokes(1), 145, BANDLIM=47, FWHM=60), "own beam of 7.7 arcmin"),
+        (lambda p: write(p, stokes(1), 145, BANDLIM=47, POLCCONV="mine"), "POLCCONV = 'mine' is unknown"),
+        (lambda p: write(p, 0 * stokes(1), 145, BANDLIM=47), "zero everywhere"),
+        (lambda p: write(p, spoil(np.nan), 145, BANDLIM=47), "1 UNSEEN or NaN"),
+        (lambda p: write(p, spoil(hp.UNSEEN), 145, BANDLIM=47), "1 UNSEEN or NaN"),
+        (lambda p: hp.write_map(p, stokes(1)[0], overwrite=True), "has no Q and U"),
+        (
+            lambda p: hp.write_map(p, [stokes(1)[0]] * 3, column_names=["I", "HITS", "II"], overwrite=True),
+            "no Q and U",
+        ),
+        (lambda p: hp.write_map(p, stokes(1), partial=True, overwrite=True), "partial sky"),
+        (lambda p: fits.delval(p, "FREQ", ext=1), "has no FREQ"),
+        (lambda p: fits.delval(p, "ORDERING", ext=1), "has no ORDERING"),
+        (cut, "is truncated"),
+        (lambda p: cut(p, gzip.compress), "is truncated"),
+        (lambda p: p.write_text("not FITS"), "no HEALPix FITS file"),
+        (lambda p: p.unlink(), "There is no file"),
+    ],
+)
+def test_a_refusal_names_the_file_and_the_cause(files, change, message):
+    change(files[1])
+    with pytest.raises(UserError, match=message) as refusal:
+        read_channels(files, THREE, 47)
+    assert str(files[1]) in str(refusal.value)
+
+
+def test_a_missing_channel_is_named(files):
+    with pytest.raises(UserError, match="channels 340"):
+        read_channels(files[:2], THREE, 47)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file,unit\n1.fits,K_CMB", "but the manifest says"),
+        ("file,ordering\n1.fits,nested", "but the manifest says"),
+        ("file,channel\n1.fits,28", "could be the channel 28 or 145"),
+        ("file,polconv\n1.fits,IAU", "unknown column 'polconv'"),
+        ("file,unit\n9.fits,K_CMB", "line 2"),
+    ],
+)
+def test_a_manifest_may_not_contradict_a_header_or_hide_a_typo(files, tmp_path, text, message):
+    (tmp_path / "maps.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_channels(files, THREE, 47, tmp_path / "maps.csv")
+
+
+def test_a_repeated_frequency_needs_its_label(tmp_path):
+    with pytest.raises(UserError, match="could be the channel L2-068 or L3-068"):
+        read_channels([write(tmp_path / "a.fits", stokes(0), 68, BANDLIM=47)], mission("litebird"), 47)
+
+
+def test_wmap_is_refused_for_its_unit_and_read_with_a_manifest(data, tmp_path):
+    files = sorted(data.glob("wmap7/*iqumap*"))
+    wmap = Instrument(("V", "W"), np.array([61.0, 94.0]), np.zeros(2), np.ones(2), np.zeros(2))
+    with pytest.raises(UserError, match="has no unit"):
+        read_channels(files, wmap, 47)
+    (tmp_path / "maps.csv").write_text(
+        f"file,channel,unit,lmax\n{files[0]},V,mK_CMB,64\n{files[1]},W,mK_CMB,64\n"
+    )
+    window = per_mode(hp.pixwin(32, pol=True, lmax=47, datapath=str(data / "pixwin"))[1][2:])
+    for file, alm in zip(files, read_channels(files, wmap, 47, tmp_path / "maps.csv")[0], strict=True):
+        expected = hp.map2alm(1e3 * hp.read_map(file, None, dtype=float), lmax=64, iter=10)[2]
+        expected = from_complex(expected, 64)[: len(alm)] / window
+        np.testing.assert_allclose(alm, expected, atol=1e-3 * expected.std())

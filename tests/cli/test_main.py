@@ -1,0 +1,67 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from kills import JOB, checksums
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "hpcsim", "--help"], capture_output=True, text=True
+    )
+    assert "build-horovod" in done.stdout
+    assert not re.search(r"\| +(numpy|torch|zarr|dask|pydantic)$", done.stderr, re.MULTILINE)
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(hpcsim, tmp_path):
+    (tmp_path / "job.toml").write_text("mine")
+    done = hpcsim("run", JOB, "--out", tmp_path, "--redo", check=False)
+    assert done.returncode == 1 and "is no hpcsim run" in done.stderr
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("job.toml", "mine")]
+
+
+def test_a_bad_job_makes_no_folder(hpcsim, tmp_path):
+    done = hpcsim("run", JOB, "--out", tmp_path / "run", "--set", "sead=1", check=False)
+    assert (done.returncode, done.stderr) == (
+        1,
+        "Error: kill-job.toml: unknown key sead. Did you mean seed?\n",
+    )
+    assert not (tmp_path / "run").exists()
+
+
+def test_changed_settings_need_redo_and_redo_only_what_depends_on_them(hpcsim, unbroken, copy):
+    folder = copy()
+    command = ["run", JOB, "--out", folder, "--set", "training.max_epochs=2"]
+    refused = hpcsim(*command, check=False)
+    assert (
+        refused.returncode == 1
+        and "max_epochs was 40 and is now 2" in refused.stderr
+        and "--redo" in refused.stderr
+    )
+    assert checksums(folder) == checksums(unbroken)
+    output = hpcsim(*command, "--redo").stdout
+    assert "simulate: already done" in output and "reduce: already done" in output
+    changed = {name for name, _ in checksums(folder).items() - checksums(unbroken).items()}
+    assert changed == {"models/paper.safetensors", "report/metrics.csv"}
+
+
+def test_plan_foretells_the_disk(hpcsim, unbroken):
+    stored = sum(path.stat().st_size for path in (unbroken / "sims.zarr").rglob("c.*"))
+    planned = re.search(r"sims.zarr +(\d+) MB", hpcsim("plan", JOB).stdout)
+    assert int(planned[1]) == pytest.approx(stored / 1e6, abs=1)
+    assert "sims.zarr     43.9 GB" in hpcsim("plan", "bmode-paper").stdout
+
+
+def test_doctor_tries_each_part_and_names_the_fix(hpcsim, tmp_path):
+    done = hpcsim("doctor", check=False, env={"PYSM_LOCAL_DATA": str(tmp_path)})
+    assert re.search(r"ok +MPI +two ranks met", done.stdout)
+    assert done.returncode == 1 and re.findall(r"BROKEN +(\w+).*Fix: point PYSM", done.stdout) == [
+        "templates"
+    ]
+
+
+def test_a_run_from_a_newer_release_is_refused(hpcsim, copy):
+    folder = copy()
+    (folder / "provenance.json").write_text('{"format_version": 99}')
+    assert "newer hpcsim" in hpcsim("run", JOB, "--out", folder, check=False).stderr

@@ -1,0 +1,120 @@
+import json
+import re
+import sys
+
+import pytest
+from kills import JOB, checksums
+from processes import has_begun, wait_for
+
+from hpcsim.engine import horovod
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.files import shipped
+from hpcsim.engine.job import Document, check, read_toml
+from hpcsim.engine.site import Site
+
+
+def site_file(tmp_path, extra=""):
+    tasks = {"simulate": 3, "reduce": 2, "train": 2 if horovod.is_built() else 1}
+    stages = "".join(
+        f'[{stage}]\ntasks = {count}\ntime = "00:10:00"\nmemory = "2G"\n' for stage, count in tasks.items()
+    )
+    (tmp_path / "site.toml").write_text(f'partition = "debug"\ninterface = "lo"\n{extra}\n{stages}')
+    return tmp_path / "site.toml"
+
+
+def jobs_of(folder):
+    return json.loads((folder / "records/slurm.json").read_text())
+
+
+def state(slurm, job):
+    return slurm("squeue", "-h", "-t", "all", "-o", "%T", "-j", job).stdout.strip()
+
+
+def wait_for_the_queue(slurm):
+    wait_for(lambda: not slurm("squeue", "-h").stdout, 300, step=0.5)
+
+
+def test_a_submitted_job_equals_a_local_run_whatever_its_folder_is_called(slurm, hpcsim, unbroken, tmp_path):
+    folder = tmp_path / "it's a $(touch injected) `run` #1; ü"
+    hpcsim("submit", JOB, "--out", folder, "--site", site_file(tmp_path), cwd=tmp_path)
+    assert "in use by SLURM jobs" in hpcsim("run", JOB, "--out", folder, check=False).stderr
+    assert re.search(r"report +waiting +SLURM job \d+ PENDING", hpcsim("status", folder).stdout)
+    wait_for_the_queue(slurm)
+    assert hpcsim("status", folder).stdout.count("COMPLETED") == 4
+    assert checksums(folder) == checksums(unbroken)
+    assert not list(tmp_path.rglob("injected"))
+
+
+def test_a_warned_job_requeues_itself_and_finishes(slurm, hpcsim, unbroken, copy, tmp_path):
+    folder = copy("train")
+    hpcsim("submit", JOB, "--out", folder, "--site", site_file(tmp_path))
+    assert list(jobs := jobs_of(folder)) == ["train", "report"]
+    wait_for(lambda: has_begun(folder, "train"))
+    slurm("scancel", "--batch", "--signal=USR1", jobs["train"])
+    wait_for(lambda: state(slurm, jobs["train"]) == "PENDING", step=0.2)
+    slurm("scontrol", "update", f"jobid={jobs['train']}", "StartTime=now")  # it would wait two minutes
+    wait_for_the_queue(slurm)
+    assert "Restarts=1" in slurm("scontrol", "show", "job", jobs["train"]).stdout
+    assert checksums(folder) == checksums(unbroken)
+
+
+def test_worlds_of_size_one_are_refused_and_cancel_the_later_stages(slurm, hpcsim, tmp_path):
+    folder = tmp_path / "run"
+    hpcsim("submit", JOB, "--out", folder, "--site", site_file(tmp_path, 'launcher = "srun --mpi=none"'))
+    wait_for_the_queue(slurm)
+    assert [state(slurm, job) for job in jobs_of(folder).values()] == ["FAILED", *["CANCELLED"] * 3]
+    status = hpcsim("status", folder).stdout
+    assert "world of size 1" in status and "srun --mpi=pmi2" in status
+    assert not has_begun(folder, "simulate")
+
+
+def test_copies_of_the_command_under_srun_are_refused(slurm, tmp_path):
+    done = slurm("srun", "-n", 2, sys.executable, "-m", "hpcsim", "simulate", JOB, "--out", tmp_path / "run")
+    assert done.returncode and "--launcher 'srun --mpi=pmi2'" in done.stderr
+
+
+def test_a_dry_run_writes_scripts_that_a_bare_sbatch_takes(slurm, hpcsim, unbroken, tmp_path):
+    folder = tmp_path / "run"
+    hpcsim("submit", JOB, "--out", folder, "--site", site_file(tmp_path), "--dry-run")
+    assert not slurm("squeue", "-h").stdout and not (folder / "sims.zarr").exists()
+    assert slurm("sbatch", "--wait", folder / "slurm/simulate.sbatch").returncode == 0
+    assert checksums(folder, ["sims.zarr"]) == checksums(unbroken, ["sims.zarr"])
+
+
+def test_a_chain_that_sbatch_refuses_leaves_nothing_queued(slurm, hpcsim, tmp_path):
+    site = site_file(tmp_path, 'report = { partition = "nowhere" }')
+    done = hpcsim("submit", JOB, "--out", tmp_path / "run", "--site", site, check=False)
+    assert done.returncode == 1 and "sbatch refused" in done.stderr
+    assert not slurm("squeue", "-h").stdout
+
+
+@pytest.mark.parametrize("name", ["two\nlines", 'a"quote', "100%j"])
+def test_a_path_that_sbatch_would_misread_is_refused(hpcsim, tmp_path, name):
+    done = hpcsim(
+        "submit", JOB, "--out", tmp_path / name, "--site", site_file(tmp_path), "--dry-run", check=False
+    )
+    assert done.returncode == 1 and "sbatch would misread" in done.stderr
+    assert not (tmp_path / name).exists()
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"account": "a\n#SBATCH --uid=0"}, "letters, digits"),
+        ({"partition": "$(reboot)"}, "letters, digits"),
+        ({"options": ["--qos=a\nreboot"]}, "one sbatch option"),
+        ({"train": {"time": "00:01:00"}}, "no time to work"),
+        ({"reduce": {"nodes": 4, "tasks": 2}}, "counts all nodes"),
+        ({"partiton": "x"}, "Did you mean partition"),
+    ],
+)
+def test_a_bad_site_file_is_refused(tmp_path, values, message):
+    with pytest.raises(UserError, match=message):
+        check(Site, Document(tmp_path / "site.toml", values))
+
+
+def test_the_example_site_files_are_valid():
+    tasks = {
+        path.name: check(Site, read_toml(path)).simulate.tasks for path in shipped("slurm").glob("*.toml")
+    }
+    assert tasks == {"site-small.toml": 2, "site-large.toml": 128}
