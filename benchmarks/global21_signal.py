@@ -1,4 +1,4 @@
-"""Tanh models a second on one core; with HPCSIM_TEST_DATA set, also their distance from ARES."""
+"""Tanh models a second of one core's time; with HPCSIM_TEST_DATA set, also their distance from ARES."""
 
 import os
 import time
@@ -19,12 +19,10 @@ def main() -> None:
         tanh_signal(frequency, parameters[0], dtype=dtype)  # CAMB runs once a process
         rates = []
         for _ in range(REPEATS):
-            start = time.perf_counter()
+            start = time.process_time()
             tanh_signal(frequency, parameters, dtype=dtype)
-            rates.append(MODELS / (time.perf_counter() - start))
-        print(
-            f"{dtype.__name__}: median {np.median(rates):,.0f} models/s ({min(rates):,.0f} to {max(rates):,.0f})"
-        )
+            rates.append(MODELS / (time.process_time() - start))
+        print(f"{dtype.__name__}: median {np.median(rates):,.0f} models/s, best {max(rates):,.0f}")
     rounding = tanh_signal(frequency, parameters) - tanh_signal(frequency, parameters, dtype=np.float64)
     print(f"float32, the default, is within {1000 * np.abs(rounding).max():.4f} mK of float64")
     if data := os.environ.get("HPCSIM_TEST_DATA"):

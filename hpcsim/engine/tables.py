@@ -142,6 +142,7 @@ def _split(line: str, separator: str | None) -> list[str]:
 def _separator(lines: list[str]) -> str | None:
     """The separator that splits the table's lines, and among several the one that leaves most numbers."""
     shares: dict[str | None, float] = {}
+    lines = [line for line in lines if not line.strip().isalpha()]  # BEGIN and END have no say
     for separator in ("\t", ";", ",", "|", None):
         rows = [_split(line, separator) for line in lines]
         split = [row for row in rows if len(row) > 1 and (separator or all(map(_is_value, row)))]

@@ -18,7 +18,7 @@ from hpcsim.global21.cases import Case
 from hpcsim.global21.experiment import Experiment
 from hpcsim.global21.lessons import robust_network
 from hpcsim.global21.likelihood import compress
-from hpcsim.global21.posterior import Effort, best_fit, draw_posterior
+from hpcsim.global21.posterior import THOROUGH_STARTS, Effort, best_fit, draw_posterior
 from hpcsim.global21.refusal import misfits
 from hpcsim.global21.scores import rms_mk
 from hpcsim.global21.settings import Columns
@@ -27,7 +27,8 @@ from hpcsim.global21.spectrum import OPTIONS, on_grid, read_spectrum
 if TYPE_CHECKING:
     from hpcsim.global21.study import Global21Study
 
-_EFFORT = Effort(starts=256, particles=4000, moves=30)  # one spectrum can afford far more than a test set
+# One spectrum can afford far more than a test set.
+_EFFORT = Effort(starts=THOROUGH_STARTS, particles=4000, moves=30)
 _QUANTILES = {"median": 0.5, "lo68": 0.16, "hi68": 0.84, "lo95": 0.025, "hi95": 0.975}
 
 
@@ -87,7 +88,7 @@ def _page(
     frequency, noise = experiment.frequency_mhz, experiment.noise_k(best)
     residual = spectrum_k - experiment.spectrum_k(best)
     whitened = residual / noise
-    correlation = float(whitened[1:] @ whitened[:-1] / (whitened @ whitened + 1e-30))
+    correlation = float(np.corrcoef(whitened[1:], whitened[:-1])[0, 1].clip(-0.999, 0.999))
     parameters = _parameters(experiment, samples, best)
     result: dict[str, Any] = {
         "parameters": parameters,

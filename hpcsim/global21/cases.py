@@ -52,7 +52,7 @@ def job_grid(job: Global21Job) -> Grid:
     if used[0] < LOWEST_MHZ or used[-1] > HIGHEST_MHZ or not 2 <= len(used) <= MAX_CHANNELS:
         raise UserError(
             f"{spectrum.path} has {len(used)} channels from {used[0]:g} to {used[-1]:g} MHz. A job takes "
-            f"2 to {MAX_CHANNELS} between {LOWEST_MHZ:g} and {HIGHEST_MHZ:g} MHz: check the unit, or bin them."
+            f"2 to {MAX_CHANNELS} between {LOWEST_MHZ:g} and {HIGHEST_MHZ:g} MHz: check the unit, or bin."
         )
     return Grid(spectrum.frequency_mhz, normalised(spectrum.weights))
 

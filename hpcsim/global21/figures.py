@@ -118,7 +118,7 @@ def corner(names: Sequence[str], samples: np.ndarray, reference: np.ndarray) -> 
     """The joint posterior, pair by pair."""
     figure = Figure(figsize=(1.3 * len(names) + 1,) * 2)
     grid = figure.add_gridspec(len(names), len(names), hspace=0.08, wspace=0.08, top=0.98, right=0.98)
-    for row, column in zip(*np.tril_indices(len(names)), strict=True):
+    for row, column in np.transpose(np.tril_indices(len(names))).tolist():
         panel = figure.add_subplot(grid[row, column])
         if row == column:
             panel.hist(samples[:, column], bins=25, histtype="stepfilled", alpha=0.6)

@@ -128,7 +128,7 @@ def _training(predictions: Predictions) -> Section:
             Figure("epochs", "Each parameter's error against the length of training (figure 8).", figure),
             Figure(
                 "loss",
-                "Validation loss, and training loss dashed (figure 9).",
+                "Validation loss, and training loss dashed (figure 9). The two line curves may coincide.",
                 figures.losses(trained, "Mean squared error", log=True),
             ),
         ],
@@ -155,7 +155,8 @@ def _instrument(predictions: Predictions, instrument: str) -> Section:
         [
             Figure(
                 f"recovery-{instrument}",
-                "Predictions against the truth (figures 11, 14 and 17).",
+                "Predictions against the truth (figures 11, 14 and 17). Where paper-line does not show, "
+                "paper-line-no-signal covers it.",
                 figures.recovery(experiment.names[: paper_outputs(experiment)], sets),
             ),
             Figure(

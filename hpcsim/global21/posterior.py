@@ -1,6 +1,6 @@
 """The robust estimator: from a likelihood and the network's mixture to samples of every parameter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from hpcsim.global21.likelihood import Likelihood
 from hpcsim.global21.mixture import Mixture
 from hpcsim.global21.sampling import sample_posterior
 
+THOROUGH_STARTS = 256
+
 
 @dataclass(frozen=True, kw_only=True)
 class Effort:
@@ -18,16 +20,33 @@ class Effort:
     moves: int
 
 
+def _draw_targets(
+    likelihood: Likelihood, network: Mixture, effort: Effort, rng: np.random.Generator
+) -> np.ndarray:
+    ridges = ridge_mixture(likelihood, network.with_prior(0.15).draw(effort.starts, rng), rng)
+    proposal = ridges.joined(network, 0.08).with_prior(0.02)
+    unit = sample_posterior(likelihood, proposal, particles=effort.particles, moves=effort.moves, rng=rng)
+    return likelihood.experiment.from_unit(unit.astype(float))
+
+
+def _may_have_missed(likelihood: Likelihood, targets: np.ndarray) -> np.ndarray:
+    """The spectra that a free sum of the signal's modes fits suspiciously better than any sample does."""
+    from scipy.special import chdtri
+
+    residuals = likelihood.residuals(targets[:, ::8])
+    excess = np.sum(residuals**2, axis=-1) / likelihood.experiment.noise.scale(targets[:, ::8]) ** 2
+    return excess.min(axis=1) > chdtri(residuals.shape[-1], 0.03)
+
+
 def draw_posterior(
     likelihood: Likelihood, network: Mixture, *, effort: Effort, rng: np.random.Generator
 ) -> np.ndarray:
     """Samples of the joint posterior: (spectrum, sample, parameter), in the order of `experiment.names`."""
-    experiment = likelihood.experiment
-    ridges = ridge_mixture(likelihood, network.with_prior(0.15).draw(effort.starts, rng), rng)
-    proposal = ridges.joined(network, 0.08).with_prior(0.02)
-    unit = sample_posterior(likelihood, proposal, particles=effort.particles, moves=effort.moves, rng=rng)
-    targets = experiment.from_unit(unit.astype(float))
-    scatter = rng.standard_normal((*unit.shape[:2], len(likelihood.directions)))
+    experiment, targets = likelihood.experiment, _draw_targets(likelihood, network, effort, rng)
+    if effort.starts < THOROUGH_STARTS and (again := _may_have_missed(likelihood, targets)).any():
+        thorough = replace(effort, starts=THOROUGH_STARTS)
+        targets[again] = _draw_targets(likelihood[again], network[again].with_prior(0.4), thorough, rng)
+    scatter = rng.standard_normal((*targets.shape[:2], len(likelihood.directions)))
     scatter *= experiment.noise.scale(targets)[..., None]
     nuisances = likelihood.nuisances(likelihood.modes.amplitudes(experiment, targets), scatter)
     return np.concatenate([targets, nuisances], axis=-1)

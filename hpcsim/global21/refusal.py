@@ -2,20 +2,22 @@
 
 import numpy as np
 
+from hpcsim.engine.streams import stream
 from hpcsim.global21.descent import descend, whitened_residuals
 from hpcsim.global21.likelihood import Likelihood, nuisance_prior
 from hpcsim.global21.mixture import logistic, logit
 
 _FALSE_ALARM = 1e-3  # of the test of the residuals; the other two are stricter
 _SIGMAS = 5
+_STARTS = 8
 
 
 def misfits(likelihood: Likelihood, samples: np.ndarray) -> list[list[str]]:
     """For each spectrum, the reasons to refuse it, from its posterior (spectrum, sample, parameter)."""
     chi2 = likelihood.chi2(samples.astype(np.float32))
-    best = samples[np.arange(len(samples)), chi2.argmin(axis=1), : likelihood.experiment.signal_count]
+    best = samples[np.arange(len(samples)), chi2.argmin(axis=1)]
     residual = _large_residuals(likelihood, chi2.min(axis=1))
-    signal = _signal_outside(likelihood, best)
+    signal = _signal_outside(likelihood, best[:, None, : likelihood.experiment.signal_count])
     return [
         # Under a wrong foreground or noise, where the signal would like to go says nothing.
         (residual[index] + _nuisances_outside(likelihood, samples[index])) or signal[index]
@@ -46,21 +48,25 @@ def _nuisances_outside(likelihood: Likelihood, samples: np.ndarray) -> list[str]
     return [_outside(names[index], mean[index], low[index], high[index]) for index in np.flatnonzero(outside)]
 
 
-def _signal_outside(likelihood: Likelihood, best: np.ndarray) -> list[list[str]]:
+def _signal_outside(likelihood: Likelihood, fit: np.ndarray) -> list[list[str]]:
     """A signal beyond its ranges piles the posterior up at their edge: see if wider ones fit far better."""
     from scipy.special import chdtri
 
-    experiment, count = likelihood.experiment, best.shape[-1]
+    experiment, count = likelihood.experiment, fit.shape[-1]
     low, high = experiment.bounds[:, :count]
-    start = np.where(low > 0, np.maximum(low / 4, 2 * low - high), 2 * low - high)
-    width = 2 * high - low - start
-    ones = np.ones(len(best))
-    logits, left, _ = descend(
-        lambda logits: whitened_residuals(likelihood, start + width * logistic(logits), ones),
-        logit((best[:, None] - start) / width),
+    lowest = np.where(low > 0, np.maximum(low / 4, 2 * low - high), 2 * low - high)
+    width = 2 * high - low - lowest
+    ones = np.ones(len(fit))
+    spread = np.tile(
+        stream(0, "refusal", "starts", 0).uniform(0.25, 0.75, (_STARTS, count)), (len(fit), 1, 1)
     )
-    wide, chi2 = start + width * logistic(logits[:, 0]), np.sum(left[:, 0] ** 2, axis=-1) + likelihood.floor
-    gain = likelihood.chi2(best[:, None])[:, 0] - chi2
+    logits, left, _ = descend(
+        lambda logits: whitened_residuals(likelihood, lowest + width * logistic(logits), ones),
+        logit(np.hstack([(fit - lowest) / width, spread])),
+    )
+    best = np.arange(len(fit)), np.sum(left**2, axis=-1).argmin(axis=1)
+    wide, chi2 = lowest + width * logistic(logits[best]), np.sum(left[best] ** 2, axis=-1) + likelihood.floor
+    gain = likelihood.chi2(fit)[:, 0] - chi2
     if experiment.noise.ranges:
         gain /= np.maximum(1, chi2 / likelihood.degrees_of_freedom)
     outside = (gain > chdtri(count, _FALSE_ALARM / 10))[:, None] & ((wide < low) | (wide > high))

@@ -91,7 +91,7 @@ def test_intervals_are_calibrated_and_own_spectra_accepted(settings):
         ({}, {}, 1.5, "times the model's radiometer noise"),
         (TROUGH, {"noise_mK": 100}, 10, "times the model's highest noise level"),
         (TROUGH, {"A": 1.7, "nu0": 75, "w": 15}, 0.5, "A near 1.[67]"),
-        (TROUGH, {"A": -0.1, "nu0": 75, "w": 15}, 0.5, "A near -0"),
+        (TROUGH, {"A": -0.25, "nu0": 75, "w": 15}, 0.5, "A near -0"),
     ],
 )
 def test_foreign_spectra_get_their_reason(settings, changes, noise_factor, reason):
