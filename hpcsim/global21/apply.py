@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from hpcsim.global21.study import Global21Study
 
 # One spectrum can afford far more than a test set.
-_EFFORT = Effort(starts=THOROUGH_STARTS, particles=4000, moves=30)
+_EFFORT = Effort(starts=THOROUGH_STARTS, particles=4000, moves=12)
 _QUANTILES = {"median": 0.5, "lo68": 0.16, "hi68": 0.84, "lo95": 0.025, "hi95": 0.975}
 
 

@@ -60,8 +60,8 @@ def ridge_mixture(likelihood: Likelihood, starts: np.ndarray, rng: np.random.Gen
         low, high = experiment.target_bounds[:, -1]
         scale = likelihood.rough_scale().clip(1, high / low)
     shape = (*starts.shape[:2], 1)
-    noise = 0.7 * rng.standard_normal((*shape, len(likelihood.modes.nodes_mhz)))
-    anchors = 0.8 * logit(rng.random((*shape, count)))
+    noise = rng.standard_normal((*shape, len(likelihood.modes.nodes_mhz)))
+    anchors = 1.1 * logit(rng.random((*shape, count)))
 
     def residuals(logits: np.ndarray) -> np.ndarray:
         data = whitened_residuals(likelihood, experiment.from_unit(logistic(logits)), scale)
@@ -70,7 +70,7 @@ def ridge_mixture(likelihood: Likelihood, starts: np.ndarray, rng: np.random.Gen
     means, left, curvature = descend(residuals, logit(starts[..., :count]).astype(float))
     chi2 = np.sum((left[..., :-count] - noise[:, :, 0]) ** 2, axis=-1)
     weights = np.exp(-(chi2 - chi2.min(axis=1, keepdims=True) - 10).clip(0, 40) / 2)  # drop false minima
-    precision = 0.7 * curvature + 0.3 * np.eye(count)  # a proposal does best a little wider than its target
+    precision = 0.5 * curvature + 0.15 * np.eye(count)  # a proposal does best somewhat wider than its target
     if experiment.noise.ranges:
         # The level is known to 1 / sqrt(2 n), and hardly depends on the signal.
         level, spread = scale * low, scale * low / np.sqrt(2 * likelihood.degrees_of_freedom)
