@@ -93,7 +93,10 @@ def marginal(name, counts, sets, cores=1):
     show(
         name,
         ms,
-        f"{counts[0]:,} in {small.seconds:.1f} s, {counts[1]:,} in {large.seconds:.1f} s, peak {large.peak_bytes / 1e9:.2f} GB",
+        "; ".join(
+            f"{n:,} in {t.seconds:.1f} s, {t.peak_bytes / 1e9:.2f} GB"
+            for n, t in zip(counts, (small, large), strict=True)
+        ),
     )
     return ms, powers
 

@@ -41,7 +41,7 @@ def _paper_network(observatory: Observatory) -> PaperNetwork:
 
 
 def _robust_network(observatory: Observatory) -> RobustNetwork:
-    job, axes = observatory.job, Features(observatory.instrument, observatory.lmax).axes
+    job, axes = observatory.job, Features(observatory).axes
     return RobustNetwork(
         axes, job.training.robust.width, PRIORS[job.simulation.r_prior], observatory.mask_weights
     )

@@ -105,7 +105,7 @@ def _reduced_variables(observatory: Observatory, sky_set: SkySet) -> dict[str, V
     if sky_set.name == "train":
         variables["split"] = Variable({}, "int8", "0 training, 1 validation, 2 test")
     if observatory.job.has_robust:
-        for name, axes in Features(observatory.instrument, observatory.lmax).axes.items():
+        for name, axes in Features(observatory).axes.items():
             variables[name] = Variable(model | axes, "float32", "logarithm")
     return variables
 

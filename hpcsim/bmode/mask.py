@@ -39,8 +39,8 @@ class Mask:
         self._taper = per_mode(3.0 ** -((multipoles(lmax) / lmax) ** 2))
 
     def apply(self, alm: np.ndarray) -> np.ndarray:
-        maps = self._sphere.synthesize(alm * self._taper)
-        maps *= self._normalised
+        maps = self._sphere.synthesize(alm * self._taper.astype(alm.dtype))
+        maps *= self._normalised.astype(alm.dtype)
         return self._sphere.integrate(maps) / self._taper
 
     @cached_property

@@ -4,7 +4,6 @@ from functools import cached_property
 
 import numpy as np
 
-from hpcsim.bmode import features
 from hpcsim.bmode.harmonics import LMIN, multipoles, per_mode
 from hpcsim.bmode.instrument import MIN_CHANNELS, Instrument, mission, read_instrument
 from hpcsim.bmode.mask import MIN_SKY_FRACTION, apodise, latitude_cut
@@ -13,6 +12,8 @@ from hpcsim.bmode.transforms import Transform, transform
 from hpcsim.bmode.windows import gaussian_beam, pixel_window
 from hpcsim.engine.errors import UserError
 
+MIN_FREQUENCIES = 8  # where moments are nulled: the CMB, five moments, and two to spare
+
 
 def _instrument(job: BModeJob) -> Instrument:
     settings = job.instrument
@@ -20,11 +21,11 @@ def _instrument(job: BModeJob) -> Instrument:
     if unknown := [label for label in settings.drop if label not in table.labels]:
         raise UserError(f"instrument.drop names {unknown[0]!r}. The channels are: {', '.join(table.labels)}.")
     table = table.select([index for index, label in enumerate(table.labels) if label not in settings.drop])
-    needed = features.MIN_CHANNELS if job.has_robust or "constrained" in job.ilc.methods else MIN_CHANNELS
+    needed = MIN_FREQUENCIES if job.has_robust or "constrained" in job.ilc.methods else MIN_CHANNELS
     if (count := len(set(table.frequency_ghz))) < needed:
         raise UserError(
             f"The instrument has {count} frequencies. The ILC needs {MIN_CHANNELS}, "
-            f"and robust and the constrained ILC need {features.MIN_CHANNELS}."
+            f"and robust and the constrained ILC need {MIN_FREQUENCIES}."
         )
     if settings.bandpass and not table.bandwidth_ghz.any():
         raise UserError(

@@ -1,7 +1,8 @@
 """From observed skies to ILC spectra and network inputs: the same for simulations and for a user's maps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from hpcsim.bmode.ilc import bin_edges, combine, covariance, harmonic_weights, i
 from hpcsim.bmode.mask import Mask
 from hpcsim.bmode.needlets import needlet_ilc
 from hpcsim.bmode.observatory import Observatory
-from hpcsim.bmode.skies import Skies
+from hpcsim.bmode.simulation import blocks
+from hpcsim.bmode.skies import Batch, Skies
 
 Arrays = dict[str, np.ndarray]
+_BLOCKS_AT_ONCE = 10
 
 
 class Reducer:
@@ -26,7 +29,7 @@ class Reducer:
 
     @cached_property
     def _features(self) -> Features:
-        return Features(self.observatory.instrument, self.observatory.lmax)
+        return Features(self.observatory)
 
     def spectrum(self, alm: np.ndarray) -> np.ndarray:
         return spectrum(alm) / self._window**2
@@ -35,17 +38,16 @@ class Reducer:
         return self.mask.correct(cl) if self.mask else cl
 
     def from_maps(self, maps: np.ndarray) -> Arrays:
-        """Maps (sky, channel, pixel) under the window, in float64."""
+        """Maps (sky, channel, pixel) under the window, in float64.
+
+        Without a mask, `ilc_map` stands for `cl_ilc`: analysis is much quicker for many maps at once.
+        """
         analyze = self.observatory.sphere.analyze
         if self.mask:
             return self.from_harmonics(analyze(maps))
         matrix = covariance(maps)
         weights = ilc_weights(matrix)
-        out = {
-            "covariance": matrix,
-            "weights": weights,
-            "cl_ilc": self.spectrum(analyze(combine(weights, maps))),
-        }
+        out = {"covariance": matrix, "weights": weights, "ilc_map": combine(weights, maps)}
         return out | (self._further(analyze(maps)) if self._goes_further else {})
 
     def from_harmonics(self, alm: np.ndarray) -> Arrays:
@@ -65,13 +67,13 @@ class Reducer:
 
     def _further(self, alm: np.ndarray) -> Arrays:
         observatory, instrument = self.observatory, self.observatory.instrument
+        alm = alm * (1 / self._mode_window)
         spectra = cross_spectra(alm)
-        spectra /= self._window[:, None, None] ** 2
-        out = self._features(spectra) if observatory.job.has_robust else {}
+        out = self._features(alm, spectra) if observatory.job.has_robust else {}
         for method in self.methods:
             if method == "needlet":
                 bias = observatory.job.ilc.needlet_bias
-                cl = spectrum(needlet_ilc(alm / self._mode_window, observatory.nside, bias=bias))
+                cl = spectrum(needlet_ilc(alm, observatory.nside, bias=bias))
             else:
                 nulls = moment_spectra(instrument) if method == "constrained" else None
                 weights = harmonic_weights(spectra, bin_edges(observatory.lmax, len(instrument)), nulls)
@@ -81,17 +83,26 @@ class Reducer:
         return out
 
 
-def reduce_rows(reducer: Reducer, skies: Skies, rows: range) -> Arrays:
-    """The reduced arrays of stored realizations. In a crossed set, the second axis is the foreground."""
+def _reduce_batches(reducer: Reducer, skies: Skies, batches: Iterable[Batch]) -> Arrays:
     reduce = reducer.from_maps if skies.are_maps else reducer.from_harmonics
     parts = []
-    for batch in skies.batches(rows):
+    for batch in batches:
         views = [reduce(batch.observed(view)) for view in range(len(batch.views))]
-        part = (
-            {key: np.stack([v[key] for v in views], axis=1) for key in views[0]}
-            if skies.set.crossed
-            else views[0]
-        )
-        parts.append(part | {"cl_true": reducer.spectrum(skies.harmonics(batch.cmb))})
-    out = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-    return out | {"r": skies.read("r", rows), "split": skies.set.split(rows)}
+        part = _joined(np.stack, views, axis=1) if skies.set.crossed else views[0]
+        parts.append(part | {"cmb": batch.cmb})
+    out = _joined(np.concatenate, parts)
+    for samples, name in (("cmb", "cl_true"), ("ilc_map", "cl_ilc")):
+        if samples in out:
+            out[name] = reducer.spectrum(skies.harmonics(out.pop(samples)))
+    return out
+
+
+def _joined(join: Callable[..., np.ndarray], parts: Sequence[Arrays], axis: int = 0) -> Arrays:
+    return {key: join([part[key] for part in parts], axis=axis) for key in parts[0]}
+
+
+def reduce_rows(reducer: Reducer, skies: Skies, rows: range) -> Arrays:
+    """The reduced arrays of stored realizations. In a crossed set, the second axis is the foreground."""
+    batches = skies.batches(rows)
+    parts = [_reduce_batches(reducer, skies, islice(batches, _BLOCKS_AT_ONCE)) for _ in blocks(rows)[::_BLOCKS_AT_ONCE]]
+    return _joined(np.concatenate, parts) | {"r": skies.read("r", rows), "split": skies.set.split(rows)}

@@ -100,7 +100,8 @@ class BModeStudy:
         return reduce_rows(self._reducers[group], skies, rows)
 
     def task_name(self, group: str, axis: str) -> str:
-        return f"ilc-spectra-of-{'training' if group == 'train' else group.partition('-')[0]}-skies"
+        # The dashboard shows the first twelve letters.
+        return f"{'training' if group == 'train' else group.partition('-')[0]}-skies-ilc"
 
     def models(self) -> dict[str, dict[str, Any]]:
         training = self.job.training

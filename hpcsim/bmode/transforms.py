@@ -91,12 +91,12 @@ class MatrixTransform:
         return maps.reshape(*alm.shape[:-1], -1)
 
     def integrate(self, maps: np.ndarray) -> np.ndarray:
-        legendre, fourier = self._matrices[np.dtype(np.float64)]
-        flat = maps.reshape(-1, self._pixels).astype(np.float64, copy=False)
-        waves = np.empty((len(legendre), len(fourier), len(flat)))
+        legendre, fourier = self._matrices[maps.dtype]
+        flat = maps.reshape(-1, self._pixels)
+        waves = np.empty((len(legendre), len(fourier), len(flat)), maps.dtype)
         for index, (matrix, ring) in enumerate(zip(fourier, self._rings, strict=True)):
             np.matmul(matrix, flat[:, ring].T, out=waves[:, index])
-        modes = np.empty((len(flat), self._modes))
+        modes = np.empty((len(flat), self._modes), maps.dtype)
         for matrix, order, wave in zip(legendre, self._orders, waves, strict=True):
             np.matmul(wave.T, matrix, out=modes[:, order])
         modes *= 4 * np.pi / self._pixels
@@ -115,7 +115,7 @@ class MatrixTransform:
         return [(block, np.linalg.inv(gram[: len(block), block])) for block in blocks]
 
     def analyze(self, maps: np.ndarray) -> np.ndarray:
-        alm = self.integrate(maps).reshape(-1, self._modes)
+        alm = self.integrate(maps.astype(np.float64, copy=False)).reshape(-1, self._modes)
         for block, inverse in self._inverse_gram:
             alm[:, block] = alm.take(block, axis=1) @ inverse
         return alm.reshape(*maps.shape[:-1], -1)
@@ -137,7 +137,7 @@ class DuccTransform:
         return _each(lambda row: ducc0.sht.synthesis(alm=row, **self._options), coefficients)
 
     def integrate(self, maps: np.ndarray) -> np.ndarray:
-        alm = _each(lambda row: ducc0.sht.adjoint_synthesis(map=row.astype(float), **self._options), maps)
+        alm = _each(lambda row: ducc0.sht.adjoint_synthesis(map=row, **self._options), maps)
         return from_complex(alm, self._lmax) * (4 * np.pi / maps.shape[-1])
 
     def analyze(self, maps: np.ndarray) -> np.ndarray:

@@ -35,8 +35,13 @@ def test_the_paper_has_2000_values_in_each_decade_15_times_over():
     st.integers(1, 50),
 )
 def test_no_r_and_no_galaxy_is_in_two_splits(size, prior, foreground, per_galaxy):
-    settings = f"simulation={{realizations={size}, r_prior='{prior}', foreground='{foreground}', realizations_per_galaxy={per_galaxy}}}"
-    train, rows = training_set("bmode-paper", settings)
+    values = {
+        "realizations": size,
+        "r_prior": prior,
+        "foreground": foreground,
+        "realizations_per_galaxy": per_galaxy,
+    }
+    train, rows = training_set("bmode-paper", *(f"simulation.{key}={value}" for key, value in values.items()))
     split, r, galaxy = train.split(rows), train.r(rows), train.foreground_index(rows)
     assert set(split) == {0, 1, 2} and set(galaxy) == set(range(train.models))
     assert len(set(zip(r, split, strict=True))) == len(set(r))

@@ -46,7 +46,7 @@ def test_the_dashboard_works_and_only_the_runs_key_opens_the_scheduler(hpcsim, c
         assert b"Dask" in urllib.request.build_opener(urllib.request.ProxyHandler({})).open(dashboard).read()
 
         with Client(address, security=security(folder)) as client:
-            assert any(key[0] == "ilc-spectra-of-training-skies" for key in client.who_has())
+            assert any(key[0] == "training-skies-ilc" for key in client.who_has())
         trusting = Security.temporary()  # knows the scheduler's certificate, but has a key of its own
         trusting.tls_ca_file = (folder / "dask/certificate.pem").read_text()
         for where, credentials in ((address, trusting), (address.replace("tls", "tcp"), None)):
@@ -57,4 +57,4 @@ def test_the_dashboard_works_and_only_the_runs_key_opens_the_scheduler(hpcsim, c
             worker.send_signal(signal.SIGCONT)
         assert process.wait(120) == 0
     assert not (folder / "dask").exists()
-    assert "ilc-spectra-of" in (folder / "logs/dask-performance.html").read_text()
+    assert "training-skies-ilc" in (folder / "logs/dask-performance.html").read_text()

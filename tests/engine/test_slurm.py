@@ -48,7 +48,8 @@ def test_a_submitted_job_equals_a_local_run_whatever_its_folder_is_called(slurm,
 def test_a_warned_job_requeues_itself_and_finishes(slurm, hpcsim, unbroken, copy, tmp_path):
     folder = copy("train")
     hpcsim("submit", JOB, "--out", folder, "--site", site_file(tmp_path))
-    assert list(jobs := jobs_of(folder)) == ["train", "report"]
+    jobs = jobs_of(folder)
+    assert list(jobs) == ["train", "report"]
     wait_for(lambda: has_begun(folder, "train"))
     slurm("scancel", "--batch", "--signal=USR1", jobs["train"])
     wait_for(lambda: state(slurm, jobs["train"]) == "PENDING", step=0.2)
