@@ -6,6 +6,8 @@ from torch import nn
 
 from hpcsim.global21.mixture import Mixture
 
+_FARTHEST = 30
+
 
 class PaperNetwork(nn.Module):
     """Section 8: min-max scaled channels, two sigmoid layers of 18 and 14, min-max scaled parameters."""
@@ -80,4 +82,6 @@ class MixtureNetwork(nn.Module):
         return -(heights - white.square().sum(-1) / 2).logsumexp(-1)
 
     def predict(self, features: np.ndarray) -> Mixture:
-        return Mixture(*(part.numpy() for part in self(torch.from_numpy(features))))
+        # A foreign spectrum can lie millions of sigma out, where the mixture would overflow.
+        bounded = torch.from_numpy(features.clip(-_FARTHEST, _FARTHEST))
+        return Mixture(*(part.numpy() for part in self(bounded)))

@@ -72,6 +72,15 @@ def test_other_form_and_unused_channels_change_nothing(edges_run, edges_file, tm
         assert first["parameters"][name] == pytest.approx(second["parameters"][name], abs=error / 5)
 
 
+def test_nonsense_is_refused(edges_run, tmp_path):
+    table = np.column_stack(
+        [50.012207 + 0.390625 * np.arange(128), np.random.default_rng(0).uniform(1, 1e8, 128)]
+    )
+    np.savetxt(tmp_path / "noise.txt", table, header="freq[MHz] T[K]")
+    with pytest.raises(UserError, match="times the model's highest noise level"):
+        applied(edges_run, tmp_path / "noise.txt")
+
+
 def test_paper_ranges_refuse_edges_and_accept_their_own(hpcsim, data, edges_file, tmp_path):
     reflection = next((data / "edges").glob("S11_*.csv"))
     instruments = ['instrument.cases=["perfect", "measured"]', f"instrument.reflection_file={reflection}"]
