@@ -47,6 +47,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch, "run")
         command = [sys.executable, "-m", "hpcsim", "run", JOB, "--out", run, "--ranks", options.ranks]
+        command += ["--set", "simulation.realizations=400", "--set", "training.max_epochs=30"]
         for _ in range(2):  # the first fills the caches
             shutil.rmtree(run, ignore_errors=True)
             start = time.monotonic()

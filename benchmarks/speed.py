@@ -1,4 +1,4 @@
-"""hpcsim against its peers and against the floor, as ratios in one run. Needs Linux, quiet cores and 12 GB of disk.
+"""hpcsim against its peers and against the floor, as ratios in one run. Needs Linux, quiet cores and 6 GB of disk.
 
 python benchmarks/speed.py [peers] [ilc] [ranks] [scale] [highres]
 
@@ -138,7 +138,7 @@ def against_peers():
         lambda: normals(bits, BLOCK, 21 * count_modes(47)).size,
         per_call=BLOCK,
     )
-    maps, map_powers = marginal("hpcsim, maps stored", (3000, 30_000), ())
+    maps, map_powers = marginal("hpcsim, maps stored", (1000, 15_000), ())
     seeds, seed_powers = marginal("hpcsim, seeds", (15_000, 150_000), (SEEDS,))
     require_agreement(map_powers, recipe_spectra)
     require_agreement(seed_powers, tuned_spectra)
@@ -149,12 +149,15 @@ def against_peers():
 
 
 def against_broom():
-    """Both take one sky's harmonics and give its cleaned map, with the same bands and the same locality."""
+    """Both take one sky's harmonics and give its cleaned map, with the same bands and the same locality.
+
+    hpcsim takes a block of skies in a call, as in a run. BROOM has no such call.
+    """
     seen, setting = setting_for("sky.lmax=32")  # beyond 2 nside, BROOM's analysis is inexact
     sphere, ghz, peaks = seen.sphere, seen.instrument.frequency_ghz, default_peaks(32)
     maps = peers.draw_maps(setting, np.random.default_rng(0))
     alm = sphere.analyze(maps[0] + maps[1:] + setting.foreground) / per_mode(seen.window[LMIN:])
-    theirs = to_complex(alm)
+    theirs, alm = to_complex(alm), np.stack([alm] * BLOCK)
     for name, ours, run, tolerance in (
         ("pixel", lambda: sphere.synthesize(pixel_ilc(alm)[0]), {}, 0.01),
         (
@@ -166,8 +169,8 @@ def against_broom():
     ):
         clean = peers.broom_ilc(ghz, 16, 32, **run)
         slow, expected = timed(f"BROOM, {name} ILC", lambda clean=clean: clean(theirs), seconds=3)
-        fast, found = timed(f"hpcsim, {name} ILC", ours, seconds=1)
-        gap = np.std(found[0] - expected[0]) / np.std(expected[0])
+        fast, found = timed(f"hpcsim, {name} ILC", ours, per_call=BLOCK, seconds=1)
+        gap = np.std(found[0][0] - expected[0]) / np.std(expected[0])
         print(f"  {name}: {slow / fast:.1f} x BROOM; the maps differ by {gap:.2%} rms")
         if gap > tolerance:
             sys.exit("They do not do the same work.")
@@ -176,16 +179,21 @@ def against_broom():
 def two_ranks():
     one, two = (marginal(f"seeds, {n} rank(s)", (15_000, 150_000), (SEEDS,), n)[0] for n in (1, 2))
     print(f"  simulate plus reduce: two ranks are {one / two:.2f} x one")
-    with reduced_run(150_000, (SEEDS,), 2) as (folder, _):
+    with reduced_run(25_000, (SEEDS,), 2) as (folder, _):
 
         def train(epochs, cores):
             shutil.rmtree(folder / "models", ignore_errors=True)
-            sets = [SEEDS, f"training.max_epochs={epochs}", "training.paper.patience=1000"]
+            sets = [
+                SEEDS,
+                "simulation.realizations=25000",
+                f"training.max_epochs={epochs}",
+                "training.paper.patience=1000",
+            ]
             return command("train", folder, sets, cores).seconds
 
-        epoch = [1e3 * (train(65, cores) - train(5, cores)) / 60 for cores in (1, 2)]
+        epoch = [1e3 * (train(210, cores) - train(10, cores)) / 200 for cores in (1, 2)]
     for cores, ms in enumerate(epoch, 1):
-        show(f"an epoch of the paper's network, {cores} rank(s)", ms)
+        show(f"an epoch of five batches, {cores} rank(s)", ms)
     print(f"  training: two ranks are {epoch[0] / epoch[1]:.2f} x one")
 
 
@@ -199,7 +207,7 @@ def at_scale():
 def at_high_resolution():
     rng, setting = np.random.default_rng(0), setting_for(HIGHRES)[1]
     tuned, spectra = timed("the tuned healpy loop, nside 64", lambda: peers.tuned_loop(setting, rng))
-    seeds, powers = marginal("hpcsim, seeds, nside 64", (1000, 10_000), (SEEDS, HIGHRES))
+    seeds, powers = marginal("hpcsim, seeds, nside 64", (500, 5000), (SEEDS, HIGHRES))
     require_agreement(powers, spectra)
     print(f"  seeds: {tuned / seeds:.1f} x the tuned loop")
 

@@ -104,5 +104,8 @@ def _joined(join: Callable[..., np.ndarray], parts: Sequence[Arrays], axis: int 
 def reduce_rows(reducer: Reducer, skies: Skies, rows: range) -> Arrays:
     """The reduced arrays of stored realizations. In a crossed set, the second axis is the foreground."""
     batches = skies.batches(rows)
-    parts = [_reduce_batches(reducer, skies, islice(batches, _BLOCKS_AT_ONCE)) for _ in blocks(rows)[::_BLOCKS_AT_ONCE]]
+    parts = [
+        _reduce_batches(reducer, skies, islice(batches, _BLOCKS_AT_ONCE))
+        for _ in blocks(rows)[::_BLOCKS_AT_ONCE]
+    ]
     return _joined(np.concatenate, parts) | {"r": skies.read("r", rows), "split": skies.set.split(rows)}

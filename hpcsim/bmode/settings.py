@@ -152,9 +152,9 @@ class PaperTraining(Settings):
 class RobustTraining(Settings):
     learning_rate: float = Field(default=0.002, gt=0, le=1)
     batch_size: int = Field(default=512, ge=1)
-    epochs: int = Field(default=12, ge=1)
+    epochs: int = Field(default=28, ge=1)
     width: int = Field(default=128, ge=8, le=4096)
-    weight_decay: float = Field(default=0.1, ge=0, le=10)
+    weight_decay: float = Field(default=0.6, ge=0, le=10)
 
 
 class Training(Settings):

@@ -27,8 +27,10 @@ class Batch:
 
     def observed(self, view: int) -> np.ndarray:
         """(realization, channel, sample) in float64."""
-        total = self.noise.astype(np.float64)
-        for sky, cmb, foreground in zip(total, self.cmb.astype(np.float64), self.views[view], strict=True):
+        total = np.empty(self.noise.shape)
+        parts = zip(total, self.noise, self.cmb.astype(np.float64), self.views[view], strict=True)
+        for sky, noise, cmb, foreground in parts:  # a sky at a time stays in cache
+            sky[:] = noise
             sky += cmb
             sky += foreground
         return total

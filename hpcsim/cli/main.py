@@ -1,5 +1,6 @@
 """The verbs. Imports stay inside them, so that `hpcsim --help` answers at once."""
 
+import gc
 import os
 import signal
 import sys
@@ -195,6 +196,7 @@ def _stop(number: int, _: object) -> NoReturn:
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # the default spends a quarter of every large import on collecting
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, _stop)
     try:
@@ -204,3 +206,5 @@ def main() -> None:
         if message is None or os.environ.get("HPCSIM_DEBUG"):
             raise
         sys.exit(f"Error: {message}")
+    finally:
+        gc.freeze()  # so that the exit does not walk through every module

@@ -17,6 +17,8 @@ from pathlib import Path
 
 import dask
 from distributed import Client, Future, LocalCluster, Security, Worker, get_worker, performance_report
+from distributed.comm import get_address_host
+from distributed.utils import get_ip
 
 from hpcsim.engine.errors import UserError, explain
 from hpcsim.engine.files import read_json, write_atomic, write_json
@@ -63,6 +65,8 @@ def work(run: Run) -> None:
             await asyncio.sleep(0.05)
         worker = Worker(
             scheduler["address"],
+            # The interface that leads to the scheduler. Without a host, it would listen on all of them.
+            host=get_ip(get_address_host(scheduler["address"])),
             nthreads=1,
             memory_limit=0,
             security=security(run.folder),

@@ -76,8 +76,8 @@ class Team:
     def __init__(self, size: int) -> None:
         self.size, self.rank, self.local_rank = size, 0, 0
         if size > 1:
-            # Steps are a few milliseconds, and Horovod's default cycle would add one to each.
-            os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1")
+            # In ms. A longer cycle delays every step, and a much shorter one takes the core from it.
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.5")
             import horovod.torch as hvd
 
             hvd.init()

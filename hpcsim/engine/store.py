@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.files import PARTIAL, read_json, write_json
@@ -142,7 +143,8 @@ class Store:
         values = self._load(chunk, name)
         if values is None:
             print(f"{self.describe(chunk)} is damaged or missing: making it again.", flush=True)
-            self.make(chunk)
+            with threadpool_limits(1):  # as in the ranks, so that the same bits come out
+                self.make(chunk)
             values = self._load(chunk, name)
         if values is None:
             raise UserError(f"{self.describe(chunk)} is damaged again as soon as written. Check the disk.")

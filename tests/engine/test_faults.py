@@ -161,7 +161,7 @@ def python_without_horovod(tmp_path):
             (packages / path.name).symlink_to(path)
     scripts = sysconfig.get_path("scripts")
     (tmp_path / "env/bin/mpiexec.gforker").symlink_to(Path(scripts, "mpiexec.gforker"))
-    for library in Path(sys.prefix).glob("lib/lib*"):
+    for library in Path(sys.prefix).glob("lib/[lm]*"):
         (tmp_path / "env/lib" / library.name).symlink_to(library)
     return tmp_path / "env/bin/python"
 

@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+import time
 
 import pytest
 from kills import JOB, checksums
@@ -53,6 +54,7 @@ def test_a_warned_job_requeues_itself_and_finishes(slurm, hpcsim, unbroken, copy
     wait_for(lambda: has_begun(folder, "train"))
     slurm("scancel", "--batch", "--signal=USR1", jobs["train"])
     wait_for(lambda: state(slurm, jobs["train"]) == "PENDING", step=0.2)
+    time.sleep(3)  # slurmd rejects a start in the second in which it ended the last attempt
     slurm("scontrol", "update", f"jobid={jobs['train']}", "StartTime=now")  # it would wait two minutes
     wait_for_the_queue(slurm)
     assert "Restarts=1" in slurm("scontrol", "show", "job", jobs["train"]).stdout
