@@ -47,6 +47,7 @@ def evaluate(
     study: Global21Study, results: Results, case: Case, spectra_k: np.ndarray, truth: np.ndarray
 ) -> Outcome:
     job, experiment = study.job, case.experiment
+    print(f"report: sampling {len(truth)} posteriors for the instrument {case.instrument}", flush=True)
     network = results.model(case.model).load_into(robust_network(job, experiment))
     effort = Effort(
         starts=job.evaluation.starts, particles=job.evaluation.particles, moves=job.evaluation.moves
