@@ -49,7 +49,10 @@ def _table(cases: list[Case], columns: dict[str, tuple[str, str]]) -> pd.DataFra
     """A row for each case. `columns` gives each heading's estimator and metric."""
     rows = [
         {"foreground": case.foreground, "r": case.r}
-        | {heading: case.scores[name].get(metric, np.nan) for heading, (name, metric) in columns.items()}
+        | {
+            heading: case.scores.get(name, {}).get(metric, np.nan)
+            for heading, (name, metric) in columns.items()
+        }
         for case in cases
     ]
     return pd.DataFrame(rows).dropna(axis=1, how="all")
