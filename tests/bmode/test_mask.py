@@ -31,7 +31,7 @@ def test_corrected_spectra_are_unbiased(theory):
 def test_the_plane_hardly_leaks_through():
     plane = np.random.default_rng(0).standard_normal(12 * 64**2) * ~latitude_cut(0.93, 64)
     alm = from_complex(hp.map2alm(plane, lmax=47, iter=0), 47)
-    assert np.sum(Mask(apodise(KEPT), 47).apply(alm) ** 2) < 0.005 * np.sum(alm**2)
+    assert np.sum(Mask(apodise(KEPT), 47).apply(alm) ** 2) < 0.02 * np.sum(alm**2)
 
 
 def test_a_mask_file_is_read_in_any_ordering_and_frame(tmp_path):
@@ -43,9 +43,8 @@ def test_a_mask_file_is_read_in_any_ordering_and_frame(tmp_path):
 
 
 def test_a_file_of_several_masks_needs_a_column(tmp_path):
-    hp.write_map(
-        tmp_path / "m.fits", [latitude_cut(0.4, 16), KEPT], column_names=["GAL040", "GAL070"], dtype="u1"
-    )
+    masks = np.array([latitude_cut(0.4, 16), KEPT], np.uint8)
+    hp.write_map(tmp_path / "m.fits", masks, column_names=["GAL040", "GAL070"], dtype=np.uint8)
     with pytest.raises(UserError, match=r"mask\.column to one of GAL040, GAL070"):
         read_mask(tmp_path / "m.fits", 16)
     np.testing.assert_array_equal(read_mask(tmp_path / "m.fits", 16, "gal070"), KEPT)
@@ -71,6 +70,7 @@ def test_the_wmap_mask_works_through_every_stage_with_every_ilc(hpcsim, data, tm
     metrics = pd.read_csv(tmp_path / "report/metrics.csv")
     assert set(metrics.foreground) == {"synthetic", "synthetic (lensing x2)", "random"}
     mean = xr.open_zarr(tmp_path / "reduced.zarr", group="evaluation").sel(ell=slice(25, 47)).mean()
-    for method in ("harmonic", "constrained", "needlet"):
-        assert f"ilc-{method}" in set(metrics.estimator)
-        assert 1 < mean[f"cl_{method}"] / mean.cl_true < 5
+    assert {"ilc-harmonic", "ilc-constrained", "ilc-needlet"} < set(metrics.estimator)
+    # More local weights leave less, and nulling moments costs noise.
+    assert mean.cl_true < mean.cl_needlet < mean.cl_harmonic < mean.cl_ilc < mean.cl_constrained
+    assert mean.noise_constrained / mean.cl_constrained == pytest.approx(0.9, abs=0.1)

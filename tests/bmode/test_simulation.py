@@ -79,7 +79,10 @@ def test_seeds_give_the_spectra_that_maps_give(hpcsim, unbroken, tmp_path):
     for group in ("train", "evaluation"):
         seeds, maps = (xr.open_zarr(run / "reduced.zarr", group=group) for run in (tmp_path, unbroken))
         np.testing.assert_allclose(seeds.cl_true, maps.cl_true, rtol=1e-3)
-        np.testing.assert_allclose(seeds.cl_ilc, maps.cl_ilc, rtol=0.005)
+        scale = maps.cl_ilc.values.copy()
+        # A quadrupole has five modes, and can be near zero by chance.
+        scale[..., 0] = scale[..., 0].clip(np.median(scale[..., 0]))
+        assert (abs(seeds.cl_ilc.values - maps.cl_ilc.values) < 0.005 * scale).all()
 
 
 def test_the_stored_parts_add_up_to_what_was_reduced(unbroken):
