@@ -21,6 +21,8 @@ def bias_by_multipole(ell: np.ndarray, cases: Sequence[Case], names: Sequence[st
             bias = (case.estimates[name].cl - case.truth).mean(axis=0) / cosmic_variance(case.theory)
             axis.plot(ell, bias, color=colour(index), lw=1.2, label=case.foreground)
         axis.set(title=name, xlabel=ELL)
+    axes[0].set_yscale("symlog", linthresh=1, subs=range(2, 10))
+    axes[0].yaxis.set_major_formatter("{x:g}")
     axes[0].set_ylabel(f"bias / cosmic variance, r = {cases[0].r:g}")
     axes[-1].legend(fontsize=9)
     return figure

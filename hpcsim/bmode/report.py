@@ -82,7 +82,8 @@ def _bias(assessment: Assessment) -> Section:
     parts: list[str | pd.DataFrame | Figure] = [
         Figure(
             "bias",
-            "The mean error of C_ell. The band is one sigma of cosmic variance; ilc-debiased subtracts the noise.",
+            "The mean error of C_ell. The scale is linear within the band, one sigma of cosmic variance, "
+            "and logarithmic outside it. ilc-debiased subtracts the noise.",
             forecast_figures.bias_by_multipole(ell, _grid(assessment, job.evaluation.r[0]), names),
         ),
         Figure(
