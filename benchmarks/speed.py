@@ -48,18 +48,8 @@ class Timing:
 
 
 def command(verb, folder, sets, cores):
-    words = [
-        sys.executable,
-        "-m",
-        "hpcsim",
-        verb,
-        "bmode-paper",
-        "--out",
-        folder,
-        "--ranks",
-        str(cores),
-        "--redo",
-    ]
+    words = [sys.executable, "-m", "hpcsim", verb, "bmode-paper"]
+    words += ["--out", folder, "--ranks", str(cores), "--redo"]
     words += [word for assignment in [*JOB, *sets] for word in ("--set", assignment)]
     start = time.perf_counter()
     process = subprocess.Popen(
@@ -179,21 +169,18 @@ def against_broom():
 def two_ranks():
     one, two = (marginal(f"seeds, {n} rank(s)", (15_000, 150_000), (SEEDS,), n)[0] for n in (1, 2))
     print(f"  simulate plus reduce: two ranks are {one / two:.2f} x one")
-    with reduced_run(25_000, (SEEDS,), 2) as (folder, _):
+    with reduced_run(150_000, (SEEDS,), 2) as (folder, _):
 
         def train(epochs, cores):
             shutil.rmtree(folder / "models", ignore_errors=True)
-            sets = [
-                SEEDS,
-                "simulation.realizations=25000",
-                f"training.max_epochs={epochs}",
-                "training.paper.patience=1000",
-            ]
+            sets = [SEEDS, f"training.max_epochs={epochs}", "training.paper.patience=1000"]
             return command("train", folder, sets, cores).seconds
 
-        epoch = [1e3 * (train(210, cores) - train(10, cores)) / 200 for cores in (1, 2)]
+        # In turns, so that a drift in the machine's speed reaches both alike.
+        turns = [[1e3 * (train(42, n) - train(2, n)) / 40 for n in (1, 2)] for _ in range(3)]
+    epoch = np.mean(turns, axis=0)
     for cores, ms in enumerate(epoch, 1):
-        show(f"an epoch of five batches, {cores} rank(s)", ms)
+        show(f"an epoch of the paper's job, {cores} rank(s)", ms)
     print(f"  training: two ranks are {epoch[0] / epoch[1]:.2f} x one")
 
 

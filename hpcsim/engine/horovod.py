@@ -15,6 +15,8 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.files import read_json
 
@@ -70,6 +72,14 @@ def build(log: Path, *, cores: int) -> None:
         )
 
 
+def _keep_to_one_core(local_rank: int, local_size: int) -> None:
+    """Where the ranks fill their cores, so that Horovod's thread never interrupts another rank's step."""
+    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+    if len(cores) == local_size:
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, [cores[local_rank]])
+
+
 class Team:
     """The ranks that train one network. MPI must be initialised; a team of one needs no Horovod."""
 
@@ -77,7 +87,7 @@ class Team:
         self.size, self.rank, self.local_rank = size, 0, 0
         if size > 1:
             # In ms. A longer cycle delays every step, and a much shorter one takes the core from it.
-            os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.5")
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.3")
             import horovod.torch as hvd
 
             hvd.init()
@@ -86,6 +96,7 @@ class Team:
                 raise UserError(
                     f"Horovod sees {hvd.size()} of {size} ranks. Run hpcsim build-horovod --force."
                 )
+            _keep_to_one_core(self.local_rank, hvd.local_size())
 
     def sum(self, tensor: torch.Tensor, name: str) -> None:
         """Replace a tensor by its sum over ranks, through the CPU: this build rejects CUDA tensors."""
