@@ -166,9 +166,19 @@ def against_broom():
             sys.exit("They do not do the same work.")
 
 
+def in_turns(name, cost_ms):
+    """One rank and two take turns, so that a drift in the machine's speed reaches both alike."""
+    one, two = np.mean([[cost_ms(cores) for cores in (1, 2)] for _ in range(2)], axis=0)
+    show(f"{name}, 1 rank", one)
+    show(f"{name}, 2 ranks", two, f"{one / two:.2f} x as fast")
+
+
 def two_ranks():
-    one, two = (marginal(f"seeds, {n} rank(s)", (15_000, 150_000), (SEEDS,), n)[0] for n in (1, 2))
-    print(f"  simulate plus reduce: two ranks are {one / two:.2f} x one")
+    def seconds(count, cores):
+        with reduced_run(count, (SEEDS,), cores) as (_, timing):
+            return timing.seconds
+
+    in_turns("simulate plus reduce", lambda n: (seconds(120_000, n) - seconds(20_000, n)) / 100)
     with reduced_run(150_000, (SEEDS,), 2) as (folder, _):
 
         def train(epochs, cores):
@@ -176,12 +186,7 @@ def two_ranks():
             sets = [SEEDS, f"training.max_epochs={epochs}", "training.paper.patience=1000"]
             return command("train", folder, sets, cores).seconds
 
-        # In turns, so that a drift in the machine's speed reaches both alike.
-        turns = [[1e3 * (train(42, n) - train(2, n)) / 40 for n in (1, 2)] for _ in range(3)]
-    epoch = np.mean(turns, axis=0)
-    for cores, ms in enumerate(epoch, 1):
-        show(f"an epoch of the paper's job, {cores} rank(s)", ms)
-    print(f"  training: two ranks are {epoch[0] / epoch[1]:.2f} x one")
+        in_turns("an epoch of the paper's job", lambda n: 1e3 * (train(42, n) - train(2, n)) / 40)
 
 
 def at_scale():

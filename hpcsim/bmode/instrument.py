@@ -73,6 +73,8 @@ def _column(
         raise UserError(f"{path} has no column {name}, only: {', '.join(table.columns) or 'no header'}.")
     values = table.numbers(index)
     for line, value in zip(table.lines, values, strict=True):
+        if np.isnan(value):
+            raise UserError(f"{path}, line {line}: {name} has no value. Fill it in, or remove the row.")
         if not limits[0] <= value <= limits[1]:
             raise UserError(
                 f"{path}, line {line}: {name} = {value:g} is outside {limits[0]:g} to {limits[1]:g}."

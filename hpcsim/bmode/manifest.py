@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.tables import read_table
+from hpcsim.engine.tables import plain, read_table
 
 _COLUMNS = {
     "file": ("filename", "path"),
@@ -15,6 +15,8 @@ _COLUMNS = {
     "coordsys": (),
     "lmax": ("bandlim",),
 }
+# Any other column is refused: were it a misspelt polcconv, U would silently have the wrong sign.
+_FREE_TEXT = {"", "note", "notes", "comment", "comments", "remark", "remarks", "description"}
 
 
 def read_manifest(path: Path) -> dict[Path, dict[str, str]]:
@@ -23,11 +25,12 @@ def read_manifest(path: Path) -> dict[Path, dict[str, str]]:
     found = {
         name: index for name, others in _COLUMNS.items() if (index := table.find(name, *others)) is not None
     }
-    unknown = [name for index, name in enumerate(table.columns) if name and index not in found.values()]
+    others = [name for index, name in enumerate(table.columns) if index not in found.values()]
+    unknown = [name for name in others if plain(name) not in _FREE_TEXT]
     if unknown or "file" not in found:
         problem = f"the unknown column {unknown[0]!r}" if unknown else "no column file"
         raise UserError(
-            f"{path} has {problem}. A manifest has file, and any of {', '.join(list(_COLUMNS)[1:])}."
+            f"{path} has {problem}. A manifest has file, and any of {', '.join(list(_COLUMNS)[1:])} and notes."
         )
     cells = {name: table.text(index) for name, index in found.items()}
     for name in {"frequency_ghz", "lmax"} & set(found):

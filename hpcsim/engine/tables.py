@@ -16,6 +16,7 @@ MAX_BYTES = 8 * 2**20
 
 _COMMENT = re.compile(r'\s*"?(#|%|!|//)+')
 _MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none"}
+_TOTALS = {"total", "totals", "grandtotal", "sum"}
 _EXPONENT = r"(?:[eEdD][+-]?[0-9]+)?"
 _POINT = re.compile(rf"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}")
 _COMMA = re.compile(rf"[+-]?[0-9]*,[0-9]+{_EXPONENT}")
@@ -85,7 +86,7 @@ def plain(name: str) -> str:
 
 
 def read_table(path: Path | str, *, expect: Sequence[str] = ()) -> TextTable:
-    """Read a table, skipping titles, comments and blank rows.
+    """Read a table, skipping titles, comments, blank rows and a last row of totals.
 
     A row that holds one of the names in `expect` is the header. That tells it from a title in tables of text.
     """
@@ -95,6 +96,8 @@ def read_table(path: Path | str, *, expect: Sequence[str] = ()) -> TextTable:
     separator = _separator([line for _, line in content[-500:]])
     rows = [row for number, line in content if (row := _Row(number, _split(line, separator))).width]
     header, body = _header_and_body(rows, {plain(name) for name in expect})
+    if body and _TOTALS & set(map(plain, body[-1].cells)):
+        body = body[:-1]
     if not body:
         raise UserError(f"{path} has no rows of data. Give a table with one row a line.")
     width = header.width if header else _usual_width(body)

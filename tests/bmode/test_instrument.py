@@ -65,6 +65,7 @@ def test_the_usual_spellings_of_units(spellings, unit):
     "text",
     [
         CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN + "Total,176,159.2,89.1\n",
         "My mission\n\n" + CLEAN.replace(",", "\t").replace("\n", "\r\n\r\n"),
         "Depth_P (uK arcmin),Channel,Frequency [GHz],FWHM (arcmin)\n31.8,c,68,47.1\n37.4,a,40,70.5\n19.9,b,68,41.6\n",
     ],
@@ -80,7 +81,7 @@ def test_a_table_as_users_save_it_is_the_same_instrument(tmp_path, text):
     [
         ("c,68", "B,68", "line 4: 'B' is no name of its own"),
         ("fwhm_arcmin", "fwhm_deg", "no column fwhm_arcmin"),
-        ("19.9", "", "line 3: depth_p_uk_arcmin = nan"),
+        ("19.9", "", "line 3: depth_p_uk_arcmin has no value"),
         ("a,40,", "a,40e9,", "line 2: frequency_ghz = 4e\\+10 is outside"),
     ],
 )

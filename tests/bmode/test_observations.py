@@ -53,10 +53,10 @@ def test_a_file_of_q_and_u_alone_is_read(files):
 
 @pytest.mark.parametrize("separator", [",", ";", "\t"])
 def test_a_manifest_gives_what_headers_lack(tmp_path, separator):
-    rows = ["My maps", "", "File,Frequency (GHz),Unit,POLCCONV,lmax"]
+    rows = ["My maps", "", "File,Frequency (GHz),Unit,POLCCONV,lmax,Remarks"]
     for channel, ghz in enumerate(THREE.frequency_ghz):
         hp.write_map(tmp_path / f"map {channel}.fits", stokes(channel) * [[1e-6], [-1e-6]])
-        rows.append(f"map {channel}.fits,{ghz},K_CMB,iau,47")
+        rows.append(f"map {channel}.fits,{ghz},K_CMB,iau,47,second try")
     (tmp_path / "maps.csv").write_text("\r\n".join(rows).replace(",", separator))
     assert_reads([], tmp_path / "maps.csv")
 
