@@ -76,6 +76,8 @@ class FinishedRun:
         self, files: Sequence[str | Path] = (), *, manifest: str | Path | None = None
     ) -> xr.Dataset:
         """What `hpcsim apply` finds in FITS maps."""
+        if isinstance(files, str | Path):
+            raise UserError(f"Give a list of files, one for each channel, and not the one path {files}.")
         return self._dataset(
             self._analyst.from_files(list(map(Path, files)), Path(manifest) if manifest else None)
         )

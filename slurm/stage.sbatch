@@ -35,7 +35,7 @@ set +e
 
 status={{ requeue_status }}
 if [ -z "$warned" ]; then
-    {{ python | quote }} -P -m hpcsim {{ stage }} {{ (folder / "job.toml") | quote }} \
+    {{ python | quote }} -P -m hpcsim {{ stage }} {{ job | quote }} \
         --out {{ folder | quote }}{% block launch %} \
         --ranks {{ wants.tasks }} --launcher {{ site.launcher | quote }}{% endblock %} &
     pid=$!

@@ -11,7 +11,7 @@ from hpcsim.bmode.observatory import Observatory
 from hpcsim.bmode.sets import SkySet
 from hpcsim.bmode.simulation import BLOCK
 from hpcsim.bmode.theory import TERMS
-from hpcsim.engine.job import plain
+from hpcsim.engine.job import by_content, plain
 from hpcsim.engine.study import Group, Table, Variable
 
 CHUNK_BYTES = 26_000_000
@@ -48,6 +48,8 @@ def _labels(observatory: Observatory, sky_set: SkySet) -> dict[str, Any]:
 def _simulation_settings(observatory: Observatory, sky_set: SkySet) -> dict[str, Any]:
     job, instrument = observatory.job, observatory.instrument
     settings = job.model_dump(mode="json", include={"seed": True, "cosmology": True, "sky": True})
+    if not sky_set.presets:
+        del settings["sky"]["pysm_nside"]
     channels = zip(*(np.asarray(values).tolist() for values in vars(instrument).values()), strict=True)
     settings["instrument"] = {label: values for label, *values in channels}
     if {"random", "synthetic"} & set(sky_set.foregrounds):
@@ -112,7 +114,7 @@ def _reduced_variables(observatory: Observatory, sky_set: SkySet) -> dict[str, V
 
 def reduced_group(observatory: Observatory, sky_set: SkySet) -> Group:
     job, methods = observatory.job, further_ilcs(observatory, sky_set)
-    settings = {"mask": plain(job.mask), "features for robust": FEATURES_VERSION * job.has_robust}
+    settings = {"mask": by_content(job.mask), "features for robust": FEATURES_VERSION * job.has_robust}
     settings["ilc"] = {"methods": methods} | (
         {"needlet_bias": job.ilc.needlet_bias} if "needlet" in methods else {}
     )

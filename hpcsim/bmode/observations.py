@@ -19,6 +19,7 @@ from hpcsim.engine.errors import UserError
 
 MIN_NSIDE = 256  # below this, the E modes of a sharp-beam sky alias into B
 _GHZ = {"": 1, "ghz": 1, "mhz": 1e-3, "hz": 1e-9}
+_ARCMIN = {"": [1, 60], "arcmin": [1], "'": [1], "deg": [60]}  # a bare FWHM may be in either unit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +131,27 @@ def _match(file: MapFile, row: Mapping[str, str], instrument: Instrument) -> int
     return channels.pop()
 
 
+def _check_beam(file: MapFile, own_arcmin: float) -> None:
+    if (fwhm := file.cards.get("FWHM")) in (None, ""):
+        return
+    found = re.fullmatch(r"(\d*\.?\d+)\s*(arcmin|'|deg|)[a-z]*", str(fwhm).strip().lower())
+    arcmin = float(found[1]) * np.array(_ARCMIN[found[2]]) if found else np.nan
+    if not np.isclose(arcmin, own_arcmin, rtol=0.05).any():
+        raise UserError(
+            f"{file.path} has FWHM = {fwhm}. Give the map at its channel's own beam of {own_arcmin:g} arcmin."
+        )
+
+
+def _band_limit(source: object, declared: object) -> int | None:
+    if declared in (None, ""):
+        return None
+    if not (found := re.fullmatch(r"(\d+)(\.0*)?", str(declared))):
+        raise UserError(
+            f"{source}: the band limit {declared!r} is no multipole. Give the highest that the map holds."
+        )
+    return int(found[1])
+
+
 @dataclass(frozen=True)
 class _Source:
     file: MapFile
@@ -146,23 +168,12 @@ def _examine(path: Path, row: Mapping[str, str], instrument: Instrument, lmax: i
     channel, ordering = _match(file, row, instrument), _agreed(file, row, "ORDERING")
     if ordering is None:
         raise UserError(f"{path} has no ORDERING. Give RING or NESTED, in its header or a manifest.")
-    fwhm, own = file.cards.get("FWHM"), instrument.fwhm_arcmin[channel]
-    if (
-        isinstance(fwhm, int | float) and not np.isclose([fwhm, 60 * fwhm], own, rtol=0.05).any()
-    ):  # or degrees
-        raise UserError(
-            f"{path} has FWHM = {fwhm}. Give the map at its channel's own beam of {own:g} arcmin."
-        )
-    declared = str(row.get("lmax") or file.cards.get("BANDLIM", ""))
-    if declared and not declared.isdecimal():
-        raise UserError(
-            f"{path}: the band limit {declared!r} is no multipole. Give the highest that the map holds."
-        )
+    _check_beam(file, instrument.fwhm_arcmin[channel])
     conventions = Conventions(
         unit=units.pop(),
         polcconv=_agreed(file, row, "POLCCONV") or "COSMO",
         coordsys=_agreed(file, row, "COORDSYS") or "G",
-        band_limit=int(declared) if declared else None,
+        band_limit=_band_limit(path, row.get("lmax") or file.cards.get("BANDLIM")),
     )
     check_resolution(path, file.nside, lmax, conventions.band_limit)
     return _Source(file, channel, ordering, conventions)
@@ -173,6 +184,12 @@ def read_channels(
 ) -> tuple[np.ndarray, list[Path]]:
     """Harmonics (channel, mode), and each channel's file. Every header is checked before any map is read."""
     rows = read_manifest(manifest) if manifest else {}
+    given = {path.resolve() for path in files}
+    if (unused := sorted(rows.keys() - given)) and (unlisted := sorted(given - rows.keys())):
+        raise UserError(
+            f"{manifest} lists {unused[0]}, which was not given, and not {unlisted[0]}, which was. "
+            "Its paths are relative to it: mend them."
+        )
     sources: dict[int, _Source] = {}
     for path in files or rows:
         source = _examine(path, rows.get(path.resolve(), {}), instrument, lmax)
@@ -204,12 +221,17 @@ def read_arrays(
     band_limit: int | None,
 ) -> np.ndarray:
     """Harmonics (channel, mode), from QU or IQU arrays by channel label: RING, Galactic and COSMO."""
+    if not isinstance(maps, Mapping):
+        raise UserError(f"Give the maps as a dict by channel label: {', '.join(instrument.labels)}.")
     named = {key if isinstance(key, str) else f"{key:g}": values for key, values in maps.items()}
     if len(named) != len(maps) or set(named) != set(instrument.labels):
         raise UserError(
             f"The maps are for {', '.join(map(str, maps))}. Give one for each of {', '.join(instrument.labels)}."
         )
-    conventions, alm = Conventions(unit=resolve_unit("The call", unit), band_limit=band_limit), []
+    conventions = Conventions(
+        unit=resolve_unit("The call", unit), band_limit=_band_limit("The call", band_limit)
+    )
+    alm = []
     for channel, label in enumerate(instrument.labels):
         source = f"maps[{label!r}]"
         stokes: np.ndarray = np.ma.asarray(named[label], float).filled(np.nan)

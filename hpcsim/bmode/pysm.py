@@ -99,10 +99,7 @@ def _compute(
         emission.cache_clear()
         alm.append([b_modes(instrument.observe(emission, c), lmax) for c in range(len(instrument))])
     np.random.set_state(state)  # noqa: NPY002
-    digests = {
-        f"sha256 of {file}": np.frombuffer(bytes.fromhex(value), np.uint8)
-        for file, value in checksums.items()
-    }
+    digests = {file: np.frombuffer(bytes.fromhex(value), np.uint8) for file, value in checksums.items()}
     return {"alm": np.array(alm), **digests}
 
 
@@ -121,13 +118,13 @@ def _component(name: str, instrument: Instrument, lmax: int, nside: int, seed: i
         "bands": [instrument.frequency_ghz.tolist(), instrument.bandwidth_ghz.tolist()],
         "sky": [lmax, nside, *variant],
     }
-    return cached(f"pysm-{name}", key, lambda: _compute(name, instrument, lmax, nside, *variant))
+    return cached(f"sky-{name}", key, lambda: _compute(name, instrument, lmax, nside, *variant))
 
 
 def pysm_sky(
     preset: str, instrument: Instrument, lmax: int, *, nside: int, seed: int, draws: int = 1
 ) -> tuple[np.ndarray, dict[str, str]]:
-    """B harmonics (draw, channel, mode) in µK_CMB with no beam, and the templates' checksums."""
+    """B harmonics (draw, channel, mode) in µK_CMB with no beam, and each template's SHA-256."""
     parts = [_component(name, instrument, lmax, nside, seed, draws) for name in components(preset)]
     alm = np.sum([np.broadcast_to(part["alm"], (draws, *part["alm"].shape[1:])) for part in parts], axis=0)
     return alm, {key: value.tobytes().hex() for part in parts for key, value in part.items() if key != "alm"}

@@ -122,9 +122,7 @@ def _side_by_side(assessment: Assessment) -> Section:
 
 def _single_skies(assessment: Assessment) -> Figure:
     reduced, observatory = assessment.results.reduced, assessment.observatory
-    test = np.flatnonzero(
-        reduced.read("train", "split", range(min(assessment.sets["train"].size, 2000))) == TEST
-    )
+    test = np.flatnonzero(reduced.read("train", "split") == TEST)[:200]
     rows = np.sort(stream(observatory.job.seed, "train", "shown", 0).permutation(test)[:9])
 
     def read(name: str) -> np.ndarray:

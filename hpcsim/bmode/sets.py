@@ -33,6 +33,11 @@ class SkySet:
     def models(self) -> int:
         return len(self.foregrounds) * self.draws
 
+    @property
+    def presets(self) -> list[str]:
+        """The foregrounds that come from PySM."""
+        return sorted(set(self.foregrounds) - {"random", "synthetic"})
+
     def _value(self, rows: range) -> tuple[np.ndarray, int]:
         """Which value of r each realization has, and how many there are."""
         repeats = _repeats(self.prior, self.size) if self.prior else self.size // len(self.grid)

@@ -44,16 +44,17 @@ class BModeStudy:
             cached("theory", key, lambda: {"terms": compute_theory(lmax, **cosmology).terms})["terms"]
         )
 
-    def prepare(self) -> dict[str, Any]:
-        sky, facts = self.job.sky, dict[str, Any]()
-        if self.job.mask.file:  # read now, so that a bad one costs no simulations
-            facts["mean of the apodised mask"] = float(self.observatory.mask_weights.mean())
-        for sky_set in self.sets.values():
-            for preset in sorted(set(sky_set.foregrounds) - {"random", "synthetic"}):
-                options = {"nside": sky.pysm_nside, "seed": self.job.seed, "draws": sky_set.draws}
-                facts |= pysm_sky(preset, self.observatory.instrument, sky.lmax, **options)[1]
-                facts["PySM nside"] = sky.pysm_nside
-        return facts | {"lensing BB at ell = 2, uK^2": float(self.theory.terms[0, 0])}
+    def check_files(self) -> None:
+        if self.job.mask.file:
+            _ = self.observatory.mask_weights
+
+    def prepare(self, group: str) -> dict[str, str]:
+        sky, sky_set, checksums = self.job.sky, self.sets[group], dict[str, str]()
+        for preset in sky_set.presets:
+            options = {"nside": sky.pysm_nside, "seed": self.job.seed, "draws": sky_set.draws}
+            checksums |= pysm_sky(preset, self.observatory.instrument, sky.lmax, **options)[1]
+        _ = self.theory
+        return checksums
 
     def simulated(self) -> list[Group]:
         return [layout.simulated_group(self.observatory, sky_set) for sky_set in self.sets.values()]

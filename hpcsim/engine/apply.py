@@ -11,7 +11,7 @@ from hpcsim.engine.stages import publish
 WRITTEN = ".hpcsim-result"  # lists the files of a result, so that --redo deletes no others
 
 
-def _clear(out: Path, *, redo: bool) -> None:
+def _earlier_result(out: Path, *, redo: bool) -> list[Path]:
     present = {path.name for path in out.iterdir()} - {WRITTEN} if out.exists() else set()
     if others := sorted(present - set(read_json(out / WRITTEN) or ())):
         raise UserError(
@@ -21,16 +21,17 @@ def _clear(out: Path, *, redo: bool) -> None:
         raise UserError(
             f"{out} holds an earlier result. Add --redo to discard it, or give --out another folder."
         )
-    for name in present:
-        (out / name).unlink()
+    return [out / name for name in present]
 
 
 def apply_run(
     run: Run, files: Sequence[Path], options: Mapping[str, str], out: Path, *, redo: bool
 ) -> tuple[str, Path]:
-    """The headline and the page. Data that the study refuses leave no result in `out`."""
-    _clear(out, redo=redo)
+    """The headline and the page. Data that the study refuses leave `out` as it was."""
+    earlier = _earlier_result(out, redo=redo)
     page = run.study.apply(run, files, options)
+    for path in earlier:
+        path.unlink()
     index = publish(run, page, out)
     write_json(out / WRITTEN, sorted(path.name for path in out.iterdir()))
     return page.headline, index

@@ -57,9 +57,10 @@ class InputFile:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
-        return core_schema.with_info_plain_validator_function(
-            cls.find, serialization=core_schema.plain_serializer_function_ser_schema(lambda file: file.stored)
+        serialization = core_schema.plain_serializer_function_ser_schema(
+            lambda file, info: file.checksum if info.context == "content" else file.stored, info_arg=True
         )
+        return core_schema.with_info_plain_validator_function(cls.find, serialization=serialization)
 
 
 def input_files(settings: BaseModel) -> Iterator[InputFile]:
@@ -73,6 +74,11 @@ def input_files(settings: BaseModel) -> Iterator[InputFile]:
 def plain(settings: BaseModel, *, without: set[str] | None = None) -> dict[str, Any]:
     """Settings as TOML and JSON can hold them."""
     return settings.model_dump(mode="json", exclude_none=True, exclude=without)
+
+
+def by_content(settings: BaseModel, *, without: set[str] | None = None) -> dict[str, Any]:
+    """The same with each file's checksum for its name, so that renaming a file makes no work stale."""
+    return settings.model_dump(mode="json", exclude_none=True, exclude=without, context="content")
 
 
 def did_you_mean(word: str, choices: Sequence[str]) -> str:

@@ -37,7 +37,7 @@ def is_locked(folder: Path) -> bool:
 def claim(folder: Path) -> Iterator[None]:
     """Lock a folder that is new, empty or a run folder already."""
     lock = folder / LOCK
-    if folder.exists() and not lock.exists():
+    if folder.exists() and not (lock.exists() or (lock.parent / "sims").is_dir()):  # users delete locks
         if not folder.is_dir():
             raise UserError(f"{folder} is a file. Give --out a new or empty folder.")
         if other := next((path for path in folder.rglob("*") if path != lock.parent), None):

@@ -5,6 +5,7 @@ import json
 import platform
 import shutil
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,14 +57,13 @@ def note_stage(folder: Path, stage: str) -> None:
     write_json(folder / "provenance.json", found)
 
 
-def note_inputs(folder: Path, facts: dict[str, Any], *, fresh: bool) -> None:
-    """Record the outside data of the simulations, which may not change while any of them are kept."""
+def changed_inputs(folder: Path, group: str, checksums: Mapping[str, str]) -> list[str]:
+    """The outside files that differ from those that a group was simulated with."""
+    known = read(folder).get("inputs", {}).get(group, {})
+    return [name for name, checksum in checksums.items() if known.get(name, checksum) != checksum]
+
+
+def note_inputs(folder: Path, inputs: Mapping[str, Mapping[str, str]]) -> None:
+    """Record the checksums of the outside files of these groups."""
     found = read(folder)
-    known = {} if fresh else found.get("inputs", {})
-    facts = json.loads(json.dumps(facts))
-    if changed := [key for key in facts if key in known and known[key] != facts[key] and "sha256" in key]:
-        raise UserError(
-            f"{changed[0]} differs from the one that {folder} was simulated with. "
-            "Restore that file, or give --out another folder."
-        )
-    write_json(folder / "provenance.json", found | {"inputs": known | facts})
+    write_json(folder / "provenance.json", found | {"inputs": found.get("inputs", {}) | dict(inputs)})

@@ -8,8 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli_w
 
+from hpcsim.engine import provenance
 from hpcsim.engine.arrays import load_arrays
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.files import read_json, write_atomic, write_json
@@ -27,6 +29,7 @@ class Product:
     """A group of a store or a network, with everything that it depends on."""
 
     name: str
+    group: str  # of simulations, from which it comes
     settings: dict[str, Any]
     data: Path
     records: Path
@@ -70,11 +73,23 @@ class Run:
     def __init__(self, folder: Path, job: Job, study: Study) -> None:
         self.folder, self.job, self.study = folder.absolute(), job, study
         self.records = self.folder / "records"
+        self._checked: set[str] = set()
 
     @cached_property
     def sims(self) -> Store:
         groups = self.study.simulated()
-        return Store(self.folder / "sims.zarr", self.records / "sims", groups, self.study.simulate)
+        return Store(self.folder / "sims.zarr", self.records / "sims", groups, self._simulate)
+
+    def _simulate(self, group: str, axis: str, rows: range) -> Mapping[str, np.ndarray]:
+        """Any process may make a damaged chunk again, long after the rest, so each checks the outside files."""
+        if group not in self._checked:
+            if changed := provenance.changed_inputs(self.folder, group, self.study.prepare(group)):
+                raise UserError(
+                    f"{changed[0]} differs from the file that {self.folder} was simulated with. "
+                    "Restore it, or repeat hpcsim run with --redo."
+                )
+            self._checked.add(group)
+        return self.study.simulate(group, axis, rows)
 
     @cached_property
     def reduced(self) -> Store:
@@ -112,11 +127,13 @@ class Run:
                 layout = {table.axis: asdict(table) for table in group.tables}
                 settings = inherited[name] | dict(_flat(layout, "layout."))
                 title = f"{store.path.name}/{name}"
-                products[title] = Product(title, settings, store.path / name, store.records / name)
+                products[title] = Product(title, name, settings, store.path / name, store.records / name)
         for name, own in self.study.models().items():
             settings = inherited["train"] | {f"{name}: {key}": value for key, value in _flat(own)}
             title = f"models/{name}"
-            products[title] = Product(title, settings, self.model_path(name), self.model_records(name))
+            products[title] = Product(
+                title, "train", settings, self.model_path(name), self.model_records(name)
+            )
         return products
 
     def refuse_stale(self, fix: str) -> None:
@@ -128,20 +145,52 @@ class Run:
                 f"This affects {', '.join(product.name for product in stale)}. {fix}"
             )
 
-    def adopt(self, *, redo: bool) -> None:
-        """Make the locked folder this job's, keeping all work that the job has not made stale."""
-        if not redo:
-            self.refuse_stale("Add --redo to discard and redo just that, or give --out another folder.")
-        stale = [product for product in self.products.values() if product.is_stale]
-        path, text = self.folder / "job.toml", tomli_w.dumps(plain(self.job))
-        if stale or not path.exists() or path.read_bytes() != text.encode():
-            shutil.rmtree(self.folder / "report", ignore_errors=True)  # it describes another job
+    def write_job(self, name: str) -> None:
+        """The job with every default filled in, and copies of the files that it names."""
         for file in input_files(self.job):
             if file.path != self.folder / file.stored:
                 write_atomic(self.folder / file.stored, file.path.read_bytes())
-        write_atomic(path, text)
+        write_atomic(self.folder / name, self._job_text)
+
+    @property
+    def _job_text(self) -> bytes:
+        return tomli_w.dumps(plain(self.job)).encode()
+
+    def _fetch_inputs(self) -> dict[str, dict[str, str]]:
+        """The checksums of each group's outside files. A finished group can do without the files."""
+        inputs, unfinished = {}, {group for group, _, _ in self.sims.pending()}
+        for group in self.sims.groups:
+            try:
+                inputs[group] = self.study.prepare(group)
+            except UserError:
+                if group in unfinished or self.products[f"{self.sims.path.name}/{group}"].is_stale:
+                    raise
+        return inputs
+
+    def adopt(self, *, redo: bool, fetch: bool = False) -> None:
+        """Make the locked folder this job's, keeping all work that the job has not made stale.
+
+        Whatever can refuse the job comes before anything is discarded. `fetch` prepares the simulations.
+        """
+        fix = "Add --redo to discard and redo just that, or give --out another folder."
+        if not redo:
+            self.refuse_stale(fix)
+        self.study.check_files()
+        inputs = self._fetch_inputs() if fetch else {}
+        changed = {group: provenance.changed_inputs(self.folder, group, inputs[group]) for group in inputs}
+        stale = [p for p in self.products.values() if p.is_stale or changed.get(p.group)]
+        if not redo and (lost := [product for product in stale if product.has_work]):
+            raise UserError(
+                f"{changed[lost[0].group][0]} differs from the file that {self.folder} was simulated with. "
+                f"This affects {', '.join(product.name for product in lost)}. {fix}"
+            )
+        path = self.folder / "job.toml"
+        if stale or not path.exists() or path.read_bytes() != self._job_text:
+            shutil.rmtree(self.folder / "report", ignore_errors=True)  # it describes another job
+        self.write_job(path.name)
         for product in stale:
             product.reset()
+        provenance.note_inputs(self.folder, inputs)
 
     def require(self, stage: str) -> None:
         """Stop unless the stage before this one is finished."""

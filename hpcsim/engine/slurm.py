@@ -33,7 +33,7 @@ def check_path(folder: Path) -> None:
         )
 
 
-def write_script(folder: Path, site: Site, stage: str) -> Path:
+def write_script(folder: Path, job: str, site: Site, stage: str) -> Path:
     import jinja2
 
     environment = jinja2.Environment(
@@ -46,6 +46,7 @@ def write_script(folder: Path, site: Site, stage: str) -> Path:
     text = environment.get_template(f"{stage}.sbatch").render(
         name=re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII),
         folder=folder,
+        job=folder / job,
         python=sys.executable,
         site=site,
         stage=stage,

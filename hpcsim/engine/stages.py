@@ -16,12 +16,6 @@ from hpcsim.engine.run import Run
 from hpcsim.engine.slurm import refuse_if_queued
 
 
-def prepare(run: Run) -> None:
-    """Fetch, on one process, what the simulations need."""
-    check_disk(run)
-    provenance.note_inputs(run.folder, run.study.prepare(), fresh=run.sims.count_finished() == 0)
-
-
 def _supervise(ranks: Ranks, show_progress: Callable[[], None], left: Callable[[], Sequence[object]]) -> None:
     with ranks:
         while not ranks.wait(0.25):
@@ -32,7 +26,7 @@ def _supervise(ranks: Ranks, show_progress: Callable[[], None], left: Callable[[
 
 
 def _simulate(run: Run, resources: Resources, journal: Journal) -> None:
-    prepare(run)
+    check_disk(run)
     run.sims.create()
     total, left = len(run.sims.chunks()), len(run.sims.pending())
     size = min(resources.ranks, left)
@@ -110,7 +104,7 @@ def execute(run: Run, stages: Sequence[str], resources: Resources, *, redo: bool
     refuse_if_queued(run.folder)
     provenance.read(run.folder)
     with claim(run.folder):
-        run.adopt(redo=redo)
+        run.adopt(redo=redo, fetch="simulate" in stages)
         for stage in stages:
             if stage != "report" and is_finished(run, stage):
                 print(f"{stage}: already done", flush=True)
@@ -123,8 +117,10 @@ def execute(run: Run, stages: Sequence[str], resources: Resources, *, redo: bool
 
 def verify(run: Run) -> None:
     """Check every stored byte of a simulated and reduced run, and mend what is damaged."""
+    refuse_if_queued(run.folder)
     with claim(run.folder):
         run.refuse_stale("Restore its job.toml.")
+        check_disk(run)
         for store in (run.sims, run.reduced):
             store.create()
             store.verify()

@@ -90,8 +90,11 @@ class Study(Protocol):
 
     def __init__(self, job: Any) -> None: ...
 
-    def prepare(self) -> dict[str, Any]:
-        """Fetch and cache what the ranks need, on one process. Returns facts for provenance.json."""
+    def check_files(self) -> None:
+        """Read the files that the job names, so that a bad one is refused before any work is discarded."""
+
+    def prepare(self, group: str) -> dict[str, str]:
+        """Fetch and cache what simulating a group needs. Returns the SHA-256 of each outside file, by name."""
 
     def simulated(self) -> list[Group]: ...
 

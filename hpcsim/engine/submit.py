@@ -3,9 +3,21 @@
 from hpcsim.engine import horovod, provenance, slurm
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.lock import claim
+from hpcsim.engine.plan import check_disk
 from hpcsim.engine.run import STAGES, Run
 from hpcsim.engine.site import Site
-from hpcsim.engine.stages import is_finished, prepare
+from hpcsim.engine.stages import is_finished
+
+
+def _dry_run(run: Run, site: Site) -> list[str]:
+    """The scripts get a job file of their own, so that the folder's job and report stand until they run."""
+    run.refuse_stale(
+        "A dry run discards nothing: leave out --dry-run and add --redo, or give --out another folder."
+    )
+    if not (run.folder / "job.toml").exists():
+        run.adopt(redo=False)
+    run.write_job("dry-run.toml")
+    return [str(slurm.write_script(run.folder, "dry-run.toml", site, stage)) for stage in STAGES]
 
 
 def submit(run: Run, site: Site, *, dry_run: bool, redo: bool) -> list[str]:
@@ -19,13 +31,12 @@ def submit(run: Run, site: Site, *, dry_run: bool, redo: bool) -> list[str]:
             "Run hpcsim build-horovod, or give the train stage one task."
         )
     with claim(run.folder):
-        run.adopt(redo=redo)
-        scripts = {stage: slurm.write_script(run.folder, site, stage) for stage in STAGES}
         if dry_run:
-            return [str(script) for script in scripts.values()]
+            return _dry_run(run, site)
+        run.adopt(redo=redo, fetch=True)  # compute nodes have no network
+        check_disk(run)
+        scripts = {stage: slurm.write_script(run.folder, "job.toml", site, stage) for stage in STAGES}
         left = [stage for stage in STAGES if stage == "report" or not is_finished(run, stage)]
-        if "simulate" in left:
-            prepare(run)  # compute nodes have no network
         jobs = slurm.submit_chain(run.folder, [scripts[stage] for stage in left])
     slurm.release(jobs[left[0]])
     return [f"{stage}: SLURM job {job}" for stage, job in jobs.items()]

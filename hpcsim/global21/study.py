@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from hpcsim.engine.job import Job, plain
+from hpcsim.engine.job import Job, by_content, plain
 from hpcsim.engine.study import Group, Reader, Results, Table, Variable
 from hpcsim.global21.cases import job_cases, job_grid
 from hpcsim.global21.likelihood import FEATURES, compress
@@ -39,8 +39,11 @@ class Global21Study:
     def modes(self) -> SignalModes:
         return signal_modes(self.cases["train"][0].experiment)
 
-    def prepare(self) -> dict[str, Any]:
-        return {"channels": self.channels}
+    def check_files(self) -> None:
+        """Making the study has read them."""
+
+    def prepare(self, group: str) -> dict[str, str]:
+        return {}
 
     def simulated(self) -> list[Group]:
         stored = ["spectrum"] if self.job.simulation.storage == "maps" else []
@@ -144,6 +147,6 @@ class Global21Study:
         if "spectrum" in stored:
             labels["channel"] = self.grid.frequency_mhz[self.grid.used].tolist()
         unrelated = {"simulation", "evaluation", "training"} | (set() if job.channels.file else {"columns"})
-        settings = plain(job, without=unrelated)
+        settings = by_content(job, without=unrelated)
         settings |= {"realizations": length, "storage": job.simulation.storage, "cases": labels["case"]}
         return Group(group, settings, [table], labels)

@@ -95,7 +95,7 @@ def test_an_exported_sky_is_reduced_as_it_was_in_the_run(hpcsim, quick, run, tmp
     assert (
         "No file is given" in hpcsim("apply", quick, *files[1:], "--out", out, "--redo", check=False).stderr
     )
-    assert not (out / "result.json").exists()
+    assert (out / "result.json").exists()  # a refusal discards nothing
     assert "no hpcsim result" in hpcsim("apply", quick, *files, "--out", quick, "--redo", check=False).stderr
 
 
@@ -103,6 +103,13 @@ def test_copies_of_one_map_are_refused(run, echo):
     stokes = np.random.default_rng(0).standard_normal((2, 12 * 32**2))
     with pytest.raises(UserError, match="No r is given"):
         run.apply(dict.fromkeys(echo.labels, stokes), unit="uK_CMB", band_limit=47)
+
+
+def test_a_call_with_the_wrong_kind_of_argument_is_refused(run):
+    with pytest.raises(UserError, match="dict by channel label"):
+        run.apply(np.ones((20, 2, 12)), unit="uK_CMB")
+    with pytest.raises(UserError, match="list of files"):
+        run.apply_files("maps.fits")
 
 
 def test_a_run_without_robust_is_not_applied(unbroken):

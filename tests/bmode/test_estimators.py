@@ -70,3 +70,10 @@ def test_the_report_is_one_page_that_leads_with_the_result(quick):
     assert re.search(r'class="headline">With no tensor modes, the median 95% limit on r is 0\.00', html)
     assert not re.search(r'(src|href)="(?!data:|#)', html)
     assert html.count("<img") == len(list(quick.glob("report/*.png"))) == 14
+
+
+def test_the_report_finds_the_test_split_among_few_galaxies(hpcsim, tmp_path):
+    sets = ["simulation={realizations=2300, realizations_per_galaxy=230, storage='seeds'}"]
+    sets += ["training={estimators=['paper'], max_epochs=1}", "evaluation={realizations=10, r=[0.01]}"]
+    hpcsim("run", "bmode-quick", "--out", tmp_path, "--ranks", 1, *(w for s in sets for w in ("--set", s)))
+    assert (tmp_path / "report/single-skies.png").exists()

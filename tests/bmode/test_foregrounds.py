@@ -1,7 +1,10 @@
+import shutil
+
 import healpy as hp
 import numpy as np
 import pytest
 import xarray as xr
+from kills import JOB
 
 from hpcsim.bmode.emission import ame_spectrum, dust_spectrum
 from hpcsim.bmode.galaxy import random_galaxy
@@ -30,7 +33,7 @@ class TestPySM:
         for channel in (0, 8):
             expected = direct_pysm(["d1", "s1", "a2"], echo.frequency_ghz[channel])
             np.testing.assert_allclose(alm[0, channel], expected, atol=1e-4 * expected.std())
-        assert len(checksums["sha256 of pysm_2/dust_q_new.fits"]) == 64
+        assert len(checksums["pysm_2/dust_q_new.fits"]) == 64
 
     def test_a_band_is_pysm3s_top_hat(self):
         expected = direct_pysm(["d1"], np.linspace(280, 380, 101), np.ones(101))
@@ -62,6 +65,30 @@ class TestPySM:
         ]:
             mean = found.sel(model=model).isel(realization=found.r == r).mean("realization")
             assert (abs(mean.cl_ilc / mean.cl_true / expected - 1) < [0.1, 0.04, 0.04, 0.04]).all()
+
+
+def test_changed_templates_are_never_mixed_with_the_old(hpcsim, data, tmp_path):
+    templates, run = (
+        shutil.copytree(data / "pysm", tmp_path / "pysm", copy_function=shutil.copyfile),
+        tmp_path / "run",
+    )
+    command = ["simulate", JOB, "--out", run, "--ranks", 1, "--set", "simulation.storage=seeds"]
+    command += ["--set", "evaluation.foregrounds=[s1]"]
+    env, training = {"PYSM_LOCAL_DATA": str(templates)}, run / "sims.zarr/train/r/c.0"
+    hpcsim(*command, env=env)
+    before, written = xr.open_zarr(run / "sims.zarr", group="evaluation").load(), training.stat().st_mtime_ns
+    assert "already done" in hpcsim(*command, env={"PYSM_LOCAL_DATA": str(tmp_path / "none")}).stdout
+
+    for name in ("synch_q_new.fits", "synch_u_new.fits"):
+        file = templates / "pysm_2" / name
+        hp.write_map(file, 2 * hp.read_map(file), overwrite=True)
+    assert "This affects sims.zarr/evaluation." in hpcsim(*command, env=env, check=False).stderr
+    (run / "sims.zarr/evaluation/foreground_alm/c.0.0.0").unlink()
+    assert "synch_q_new.fits differs" in hpcsim("verify", run, env=env, check=False).stderr
+    hpcsim(*command, "--redo", env=env)
+    after = xr.open_zarr(run / "sims.zarr", group="evaluation")
+    np.testing.assert_allclose(after.foreground_alm, 2 * before.foreground_alm, rtol=1e-6)
+    assert training.stat().st_mtime_ns == written
 
 
 def test_missing_templates_stop_the_job(hpcsim, tmp_path):

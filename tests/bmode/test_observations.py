@@ -82,6 +82,8 @@ def spoil(value):
         (lambda p: write(p, stokes(1), 145), "E modes alias into B"),
         (lambda p: write(p, stokes(1), 145, BANDLIM=95), "resolves them up to 80"),
         (lambda p: write(p, stokes(1), 145, BANDLIM=47, FWHM=60), "own beam of 7.7 arcmin"),
+        (lambda p: write(p, stokes(1), 145, BANDLIM=47, FWHM="7.7 deg"), "own beam of 7.7 arcmin"),
+        (lambda p: write(p, stokes(1), 145, BANDLIM=47.5), "no multipole"),
         (lambda p: write(p, stokes(1), 145, BANDLIM=47, POLCCONV="mine"), "POLCCONV = 'mine' is unknown"),
         (lambda p: write(p, 0 * stokes(1), 145, BANDLIM=47), "zero everywhere"),
         (lambda p: write(p, spoil(np.nan), 145, BANDLIM=47), "1 UNSEEN or NaN"),
@@ -105,6 +107,19 @@ def test_a_refusal_names_the_file_and_the_cause(files, change, message):
     with pytest.raises(UserError, match=message) as refusal:
         read_channels(files, THREE, 47)
     assert str(files[1]) in str(refusal.value)
+
+
+def test_a_header_may_give_its_numbers_as_floats_or_text(files):
+    write(files[1], stokes(1), 145, BANDLIM=47.0, FWHM="7.7 arcmin")
+    assert_reads(files)
+
+
+def test_a_manifest_of_other_files_is_not_ignored(files, tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/1.fits").touch()
+    (tmp_path / "old/maps.csv").write_text("file,polcconv\n1.fits,IAU")
+    with pytest.raises(UserError, match="which was not given"):
+        read_channels(files, THREE, 47, tmp_path / "old/maps.csv")
 
 
 def test_a_missing_channel_is_named(files):

@@ -2,6 +2,8 @@ import re
 import subprocess
 import sys
 
+import healpy as hp
+import numpy as np
 import pytest
 from kills import JOB, checksums
 
@@ -44,6 +46,23 @@ def test_changed_settings_need_redo_and_redo_only_what_depends_on_them(hpcsim, u
     assert "simulate: already done" in output and "reduce: already done" in output
     changed = {name for name, _ in checksums(folder).items() - checksums(unbroken).items()}
     assert changed == {"models/paper.safetensors", "report/metrics.csv"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [("mask.file=empty.fits", "keeps 0% of the sky"), ("simulation.foreground=d1", "PYSM_LOCAL_DATA")],
+)
+def test_redo_discards_nothing_for_a_job_that_cannot_run(hpcsim, unbroken, copy, tmp_path, change, message):
+    folder, env = copy(), {"PYSM_LOCAL_DATA": str(tmp_path / "none")}
+    hp.write_map(tmp_path / "empty.fits", np.zeros(3072))
+    done = hpcsim("run", JOB, "--out", folder, "--redo", "--set", change, cwd=tmp_path, env=env, check=False)
+    assert message in done.stderr and checksums(folder) == checksums(unbroken)
+
+
+def test_a_run_carries_on_after_its_lock_is_deleted(hpcsim, copy):
+    folder = copy()
+    (folder / "records/hpcsim.lock").unlink()
+    assert "already done" in hpcsim("simulate", JOB, "--out", folder).stdout
 
 
 def test_plan_foretells_the_disk(hpcsim, unbroken):

@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+import healpy as hp
+import numpy as np
 import pytest
 
 from hpcsim.engine.errors import UserError
@@ -66,6 +68,7 @@ def test_every_ready_job_is_stored_as_it_was_read(path, tmp_path):
     ("assignment", "stale"),
     [
         ("training.paper.learning_rate=0.01", "models/paper"),
+        ("sky.pysm_nside=128", ""),
         ("training.seed=3", "models/robust models/paper"),
         ("ilc.methods=[harmonic]", "reduced.zarr/evaluation"),
         ("evaluation.realizations=7", "sims.zarr/evaluation reduced.zarr/evaluation"),
@@ -77,6 +80,14 @@ def test_a_setting_makes_stale_only_what_depends_on_it(assignment, stale, tmp_pa
     new_run("bmode-quick", tmp_path).adopt(redo=False)
     products = new_run("bmode-quick", tmp_path, [assignment]).products
     assert [name for name, product in products.items() if product.is_stale] == stale.split()
+
+
+def test_a_renamed_file_makes_nothing_stale(tmp_path):
+    for name in ("a.fits", "b.fits"):
+        hp.write_map(tmp_path / name, np.ones(3072))
+    new_run("bmode-quick", tmp_path / "run", [f"mask.file={tmp_path / 'a.fits'}"]).adopt(redo=False)
+    renamed = new_run("bmode-quick", tmp_path / "run", [f"mask.file={tmp_path / 'b.fits'}"])
+    assert not any(product.is_stale for product in renamed.products.values())
 
 
 def test_a_run_depends_on_the_content_of_a_file_and_keeps_a_copy(tmp_path):

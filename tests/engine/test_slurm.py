@@ -39,6 +39,7 @@ def test_a_submitted_job_equals_a_local_run_whatever_its_folder_is_called(slurm,
     folder = tmp_path / "it's a $(touch injected) `run` #1; ü"
     hpcsim("submit", JOB, "--out", folder, "--site", site_file(tmp_path), cwd=tmp_path)
     assert "in use by SLURM jobs" in hpcsim("run", JOB, "--out", folder, check=False).stderr
+    assert "in use by SLURM jobs" in hpcsim("verify", folder, check=False).stderr
     assert re.search(r"report +waiting +SLURM job \d+ PENDING", hpcsim("status", folder).stdout)
     wait_for_the_queue(slurm)
     assert hpcsim("status", folder).stdout.count("COMPLETED") == 4
@@ -82,6 +83,15 @@ def test_a_dry_run_writes_scripts_that_a_bare_sbatch_takes(slurm, hpcsim, unbrok
     assert not slurm("squeue", "-h").stdout and not (folder / "sims.zarr").exists()
     assert slurm("sbatch", "--wait", folder / "slurm/simulate.sbatch").returncode == 0
     assert checksums(folder, ["sims.zarr"]) == checksums(unbroken, ["sims.zarr"])
+
+
+def test_a_dry_run_discards_nothing(hpcsim, unbroken, copy, tmp_path):
+    folder = copy()
+    command = ["submit", JOB, "--out", folder, "--site", site_file(tmp_path), "--dry-run", "--redo", "--set"]
+    assert "A dry run discards nothing" in hpcsim(*command, "seed=2", check=False).stderr
+    hpcsim(*command, "evaluation.stress=[{foreground='synthetic', lensing=2}]")
+    assert checksums(folder) == checksums(unbroken)
+    assert (folder / "job.toml").read_text() == (unbroken / "job.toml").read_text()
 
 
 def test_a_chain_that_sbatch_refuses_leaves_nothing_queued(slurm, hpcsim, tmp_path):
