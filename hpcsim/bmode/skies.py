@@ -40,17 +40,13 @@ class Skies:
     def __init__(self, observatory: Observatory, sky_set: SkySet, sims: Reader) -> None:
         self.observatory, self.set, self._sims = observatory, sky_set, sims
         self.are_maps = observatory.job.simulation.storage == "maps"
-        self._foreground = lru_cache(maxsize=sky_set.models if sky_set.prior is None else BLOCK)(
-            self._read_model
-        )
 
     def read(self, name: str, rows: range | None = None) -> np.ndarray:
         return self._sims.read(self.set.name, name, rows)
 
     def _read_model(self, model: int) -> np.ndarray:
-        return self.read("foreground" if self.are_maps else "foreground_alm", range(model, model + 1))[
-            0
-        ].copy()
+        name = "foreground" if self.are_maps else "foreground_alm"
+        return self.read(name, range(model, model + 1))[0].copy()
 
     @cached_property
     def window(self) -> np.ndarray:
@@ -62,11 +58,13 @@ class Skies:
 
     def batches(self, rows: range) -> Iterator[Batch]:
         simulator = Simulator(self.observatory, self.set, self.theory, self.window)
+        # Not an attribute: that would be a reference cycle, and each task's Galaxies would outlive it.
+        foreground = lru_cache(self.set.models if self.set.prior is None else BLOCK)(self._read_model)
         for block in blocks(rows):
             if self.set.crossed:
-                views = [[self._foreground(model)] * len(block) for model in range(self.set.models)]
+                views = [[foreground(model)] * len(block) for model in range(self.set.models)]
             else:
-                views = [[self._foreground(model) for model in self.read("foreground_index", block).tolist()]]
+                views = [[foreground(model) for model in self.read("foreground_index", block).tolist()]]
             if self.are_maps:
                 yield Batch(block, self.read("cmb", block), self.read("noise", block), views)
             else:

@@ -1,3 +1,5 @@
+import gc
+import weakref
 from pathlib import Path
 
 import healpy as hp
@@ -9,7 +11,7 @@ from peers import qu_noise_alm
 
 from hpcsim.bmode.harmonics import spectrum
 from hpcsim.bmode.simulation import Simulator, blocks
-from hpcsim.studies import new_run
+from hpcsim.studies import existing_run, new_run
 
 MODES = 2 * np.arange(2, 48) + 1
 
@@ -83,6 +85,16 @@ def test_seeds_give_the_spectra_that_maps_give(hpcsim, unbroken, tmp_path):
         # A quadrupole has five modes, and can be near zero by chance.
         scale[..., 0] = scale[..., 0].clip(np.median(scale[..., 0]))
         assert (abs(seeds.cl_ilc.values - maps.cl_ilc.values) < 0.005 * scale).all()
+
+
+def test_a_tasks_galaxies_are_freed_without_the_garbage_collector(unbroken):
+    run = existing_run(unbroken)
+    gc.disable()
+    try:
+        galaxy = weakref.ref(next(run.study.skies("train", run.sims).batches(range(10))).views[0][0])
+        assert galaxy() is None
+    finally:
+        gc.enable()
 
 
 def test_the_stored_parts_add_up_to_what_was_reduced(unbroken):
