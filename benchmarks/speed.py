@@ -119,17 +119,25 @@ def require_agreement(ours, spectra):
 
 
 def against_peers():
-    rng, setting = np.random.default_rng(0), setting_for()[1]
-    recipe, recipe_spectra = timed("the paper's recipe in healpy", lambda: peers.paper_recipe(setting, rng))
-    tuned, tuned_spectra = timed("the tuned healpy loop", lambda: peers.tuned_loop(setting, rng))
-    bits = stream(0, "floor", "floor", 0)
-    floor, _ = timed(
-        "the floor: the normals alone",
-        lambda: normals(bits, BLOCK, 21 * count_modes(47)).size,
-        per_call=BLOCK,
-    )
-    maps, map_powers = marginal("hpcsim, maps stored", (1000, 15_000), ())
-    seeds, seed_powers = marginal("hpcsim, seeds", (15_000, 150_000), (SEEDS,))
+    """All take three turns, since a shared machine's speed drifts by a quarter within minutes."""
+    rng, setting, bits = np.random.default_rng(0), setting_for()[1], stream(0, "floor", "floor", 0)
+
+    def draw():
+        return normals(bits, BLOCK, 21 * count_modes(47)).size
+
+    def turn():
+        job.cache_clear()
+        return [
+            timed("the paper's recipe in healpy", lambda: peers.paper_recipe(setting, rng)),
+            marginal("hpcsim, maps stored", (1000, 15_000), ()),
+            timed("the tuned healpy loop", lambda: peers.tuned_loop(setting, rng)),
+            marginal("hpcsim, seeds", (15_000, 150_000), (SEEDS,)),
+            timed("the floor: the normals alone", draw, per_call=BLOCK, seconds=3),
+        ]
+
+    turns = [turn() for _ in range(3)]
+    recipe, maps, tuned, seeds, floor = np.mean([[ms for ms, _ in one] for one in turns], axis=0)
+    recipe_spectra, map_powers, tuned_spectra, seed_powers, _ = (results for _, results in turns[0])
     require_agreement(map_powers, recipe_spectra)
     require_agreement(seed_powers, tuned_spectra)
     print(f"  maps:  {recipe / maps:.1f} x the recipe, {tuned / maps:.2f} x the tuned loop")
