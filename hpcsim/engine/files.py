@@ -3,12 +3,15 @@
 import hashlib
 import json
 import os
+import sys
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 PACKAGE = Path(__file__).resolve().parent.parent
 PARTIAL = ".partial"
+LARGE_BYTES = 10_000_000
 
 
 def shipped(name: str) -> Path:
@@ -43,6 +46,16 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, IsADirectoryError, ValueError):
         return None
+
+
+def uncache(path: Path) -> None:
+    """Have Linux write a large file out, and drop from memory what of it is on disk already.
+
+    Gigabytes that pass once would push all else from the page cache, and fresh pages cost more than used ones.
+    """
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        if sys.platform == "linux" and file.seek(0, os.SEEK_END) > LARGE_BYTES:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def sha256(path: Path) -> str:

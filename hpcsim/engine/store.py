@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import shutil
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.files import PARTIAL, read_json, write_json
+from hpcsim.engine.files import PARTIAL, read_json, uncache, write_json
 from hpcsim.engine.streams import STREAM_VERSION
 from hpcsim.engine.study import Group, Table, Variable
 
@@ -54,6 +55,7 @@ class Store:
         self.groups = {group.name: group for group in groups}
         self._arrays: dict[tuple[str, str], zarr.Array] = {}
         self._latest: dict[tuple[str, str], tuple[int, np.ndarray]] = {}
+        self._written: deque[Chunk] = deque(maxlen=3)  # the disk may lag behind by this many
 
     def table(self, group: str, axis: str) -> Table:
         return next(table for table in self.groups[group].tables if table.axis == axis)
@@ -118,6 +120,10 @@ class Store:
                 raise ValueError(f"{name} of {self.describe(chunk)} has the shape {values[name].shape}")
             self._array(group, name)[rows.start : rows.stop] = values[name]
         write_json(self._record(chunk), self._seals(chunk))
+        self._written.append(chunk)
+        for recent in self._written:
+            for file in self._files(recent).values():
+                uncache(file)
 
     def read(self, group: str, name: str, rows: range | None = None) -> np.ndarray:
         table = next(table for table in self.groups[group].tables if name in table.variables)
@@ -157,9 +163,11 @@ class Store:
             return None
         array, rows = self._array(group, name), self.table(group, axis).rows(index)
         try:
-            return np.asarray(array[rows.start : rows.stop])
+            values = np.asarray(array[rows.start : rows.stop])
         except ValueError:  # the CRC does not match
             return None
+        uncache(self._files(chunk)[name])
+        return values
 
     def _array(self, group: str, name: str) -> zarr.Array:
         import zarr
@@ -177,12 +185,16 @@ class Store:
         group, axis, index = chunk
         return self.records / group / f"{axis}-{index}.chunk"
 
+    def _files(self, chunk: Chunk) -> dict[str, Path]:
+        group, axis, index = chunk
+        variables = self.table(group, axis).variables.items()
+        return {name: self.path / group / name / f"c.{index}{'.0' * len(v.axes)}" for name, v in variables}
+
     def _seals(self, chunk: Chunk) -> dict[str, str]:
         """The size and the stored CRC of each file of a chunk."""
-        group, axis, index = chunk
         seals = {}
-        for name, variable in self.table(group, axis).variables.items():
-            with (self.path / group / name / f"c.{index}{'.0' * len(variable.axes)}").open("rb") as file:
+        for name, path in self._files(chunk).items():
+            with path.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)
                 file.seek(max(size - 4, 0))
                 seals[name] = f"{size} {file.read().hex()}"
