@@ -159,6 +159,8 @@ class Run:
     def _fetch_inputs(self) -> dict[str, dict[str, str]]:
         """The checksums of each group's outside files. A finished group can do without the files."""
         inputs, unfinished = {}, {group for group, _, _ in self.sims.pending()}
+        if unfinished:
+            print("Preparing the simulations, which is slower the first time.", flush=True)
         for group in self.sims.groups:
             try:
                 inputs[group] = self.study.prepare(group)
