@@ -80,15 +80,19 @@ class Ranks:
     ) -> None:
         self._journal = journal
         self._errors: list[str] = []
+        self.mpi_did_not_start = False
         self._tail: deque[str] = deque(maxlen=3)
         parent = f"{os.getpid()}@{socket.gethostname()}"
         program: Sequence[str] = [sys.executable, "-P", "-m", "hpcsim.cli.rank", stage, str(size), parent]
         command = [*resources.command(size), *program]
         journal.log(f"starting {shlex.join(command)}")
+        environment = resources.environment(threads)
+        if stage != "reduce":  # MPI ranks would wait for ever for one that died, and srun would let them
+            environment["SLURM_KILL_BAD_EXIT"] = "1"
         self._process = subprocess.Popen(
             command,
             # In the environment, because some launchers pass their arguments through a shell.
-            env=resources.environment(threads) | {"HPCSIM_RUN": str(folder)},
+            env=environment | {"HPCSIM_RUN": str(folder)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -110,6 +114,7 @@ class Ranks:
         for line in filter(None, map(str.rstrip, self._process.stdout)):
             (self._journal.say if line.endswith("making it again.") else self._journal.log)(line)
             self._tail.append(line)
+            self.mpi_did_not_start |= "MPIR_Comm_commit" in line or "internal_Init" in line
             if ERROR_MARK in line:
                 self._errors.append(line.partition(ERROR_MARK)[2])
 

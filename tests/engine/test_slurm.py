@@ -72,6 +72,15 @@ def test_worlds_of_size_one_are_refused_and_cancel_the_later_stages(slurm, hpcsi
     assert not has_begun(folder, "simulate")
 
 
+def test_a_rank_that_dies_before_mpi_starts_ends_the_others(slurm, hpcsim, tmp_path):
+    wrapper = tmp_path / "all-but-one"
+    wrapper.write_text('#!/bin/sh\n[ "$SLURM_PROCID" = 1 ] && exit 1\nexec "$@"\n')
+    launcher = tmp_path / "launcher"
+    launcher.write_text(f'#!/bin/sh\nn=$2; shift 2\nexec srun --mpi=pmi2 -n "$n" sh {wrapper} "$@"\n')
+    options = ["--out", tmp_path / "run", "--ranks", 2, "--launcher", f"sh {launcher}"]
+    assert "A rank ended early" in hpcsim("simulate", JOB, *options, check=False, timeout=90).stderr
+
+
 def test_copies_of_the_command_under_srun_are_refused(slurm, tmp_path):
     done = slurm("srun", "-n", 2, sys.executable, "-m", "hpcsim", "simulate", JOB, "--out", tmp_path / "run")
     assert done.returncode and "--launcher 'srun --mpi=pmi2'" in done.stderr
