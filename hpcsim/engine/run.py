@@ -172,7 +172,7 @@ class Run:
     def adopt(self, *, redo: bool, fetch: bool = False) -> None:
         """Make the locked folder this job's, keeping all work that the job has not made stale.
 
-        Whatever can refuse the job comes before anything is discarded. `fetch` prepares the simulations.
+        Its files and templates are read before anything is discarded. `fetch` prepares the simulations.
         """
         fix = "Add --redo to discard and redo just that, or give --out another folder."
         if not redo:
