@@ -33,6 +33,12 @@ set -e
 {% endfor %}
 set +e
 
+{% if stage in ("simulate", "train") %}
+# A requeued job counts its steps from 0 again, and MPICH names its shared memory after the step. Skip the steps
+# of earlier attempts, which leave that memory behind if they are killed while MPI starts.
+for _ in $(seq 1 "${SLURM_RESTART_COUNT:-0}"); do srun --nodes=1 --ntasks=1 --mpi=none true; done
+
+{% endif %}
 status={{ requeue_status }}
 if [ -z "$warned" ]; then
     {{ python | quote }} -P -m hpcsim {{ stage }} {{ job | quote }} \

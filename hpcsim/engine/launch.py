@@ -80,7 +80,6 @@ class Ranks:
     ) -> None:
         self._journal = journal
         self._errors: list[str] = []
-        self.mpi_did_not_start = False
         self._tail: deque[str] = deque(maxlen=3)
         parent = f"{os.getpid()}@{socket.gethostname()}"
         program: Sequence[str] = [sys.executable, "-P", "-m", "hpcsim.cli.rank", stage, str(size), parent]
@@ -114,7 +113,6 @@ class Ranks:
         for line in filter(None, map(str.rstrip, self._process.stdout)):
             (self._journal.say if line.endswith("making it again.") else self._journal.log)(line)
             self._tail.append(line)
-            self.mpi_did_not_start |= "MPIR_Comm_commit" in line or "internal_Init" in line
             if ERROR_MARK in line:
                 self._errors.append(line.partition(ERROR_MARK)[2])
 

@@ -40,8 +40,13 @@ def describe(run: Run, ranks: int) -> list[str]:
 
 
 def check_disk(run: Run) -> None:
-    """Stop if what is left to store does not fit."""
-    needed = SPARE_BYTES + sum(sum(_chunk_bytes(s, s.pending())) for s in (run.sims, run.reduced))
+    """Stop if what is left to store does not fit, once stale work has made way."""
+    needed = SPARE_BYTES
+    for store in (run.sims, run.reduced):
+        stale = [group for group in store.groups if run.products[f"{store.path.name}/{group}"].is_stale]
+        left = [chunk for chunk in store.chunks() if chunk[0] in stale or not store.is_finished(chunk)]
+        freed = sum(file.stat().st_size for group in stale for file in (store.path / group).glob("*/*"))
+        needed += sum(_chunk_bytes(store, left)) - freed
     free = shutil.disk_usage(next(p for p in (run.folder, *run.folder.parents) if p.exists())).free
     if needed > free:
         has_maps = run.job.model_dump()["simulation"]["storage"] == "maps"

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 
 from hpcsim.engine import horovod, provenance
@@ -16,18 +15,11 @@ from hpcsim.engine.plan import check_disk
 from hpcsim.engine.run import Run
 from hpcsim.engine.slurm import refuse_if_queued
 
-MPI_ATTEMPTS = 3  # under srun, the mpich wheel now and then fails to exchange its addresses
 
-
-def _supervise(
-    launch: Callable[[], Ranks], show_progress: Callable[[], None], left: Callable[[], Sequence[object]]
-) -> None:
-    for _ in range(MPI_ATTEMPTS):
-        with launch() as ranks:
-            while not ranks.wait(0.25):
-                show_progress()
-        if not (ranks.mpi_did_not_start and left()):
-            break
+def _supervise(ranks: Ranks, show_progress: Callable[[], None], left: Callable[[], Sequence[object]]) -> None:
+    with ranks:
+        while not ranks.wait(0.25):
+            show_progress()
     ranks.check()
     if left():  # the records decide, whatever the launcher's status
         raise ranks.lost()
@@ -40,7 +32,7 @@ def _simulate(run: Run, resources: Resources, journal: Journal) -> None:
     size = min(resources.ranks, left)
     journal.say(f"{left} of {total} chunks to make, on {size} MPI rank{'s' * (size > 1)}")
     _supervise(
-        lambda: Ranks("simulate", run.folder, resources, journal, size=size),
+        Ranks("simulate", run.folder, resources, journal, size=size),
         lambda: journal.progress("chunks", run.sims.count_finished(), total),
         run.sims.pending,
     )
@@ -75,8 +67,8 @@ def _train(run: Run, resources: Resources, journal: Journal) -> None:
         if progress := read_json(run.model_records(current) / "progress.json"):
             journal.progress(f"epochs at most ({current})", progress["epochs"], progress["max_epochs"])
 
-    launch = partial(Ranks, "train", run.folder, resources, journal, size=size, threads=threads)
-    _supervise(launch, show_progress, run.untrained)
+    ranks = Ranks("train", run.folder, resources, journal, size=size, threads=threads)
+    _supervise(ranks, show_progress, run.untrained)
 
 
 def publish(run: Run, page: Page, folder: Path) -> Path:
@@ -112,6 +104,8 @@ def execute(run: Run, stages: Sequence[str], resources: Resources, *, redo: bool
     refuse_if_queued(run.folder)
     provenance.read(run.folder)
     with claim(run.folder):
+        if redo:
+            check_disk(run)  # while the old work is still there
         run.adopt(redo=redo, fetch="simulate" in stages)
         for stage in stages:
             if stage != "report" and is_finished(run, stage):

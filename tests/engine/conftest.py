@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def _configuration(home):
         "SlurmctldPort": _free_port(),
         "SlurmdPort": _free_port(),
         "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
+        "FirstJobId": 1 + int(time.time()) % 600_000 * 100,  # as on a real cluster, job ids do not recur
         "SlurmUser": user,
         "SlurmdUser": user,
         "AuthInfo": f"socket={home}/munge.socket",

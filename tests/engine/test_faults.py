@@ -43,6 +43,18 @@ def test_training_carries_on_with_another_rank_count(hpcsim, unbroken, copy):
     np.testing.assert_allclose(ours["validation_loss"], expected["validation_loss"], atol=2e-3)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="there is no /dev/shm")
+@pytest.mark.parametrize("stage", ["simulate", "train"])
+def test_killed_ranks_leave_no_shared_memory_for_the_next_to_inherit(copy, tmp_path, stage):
+    folder = tmp_path / "run" if stage == "simulate" else copy(stage)
+    with running(stage, folder) as process:
+        wait_for(lambda: has_begun(folder, stage))
+        mapped = {Path(area.path) for rank in ranks(process) for area in rank.memory_maps()}
+        kill(process, family=True)
+    shared = [path for path in mapped if path.is_relative_to("/dev/shm")]
+    assert shared and not [path for path in shared if path.exists()]
+
+
 def test_a_killed_dask_worker_costs_nothing(unbroken, copy):
     folder = copy("reduce")
     with running("reduce", folder) as process:
@@ -103,6 +115,21 @@ def test_a_full_disk_is_foreseen_or_reported_and_costs_no_finished_work(hpcsim, 
     resize("1g")
     hpcsim("simulate", JOB, "--out", folder)
     assert checksums(folder, ["sims.zarr"]) == checksums(unbroken, ["sims.zarr"])
+
+
+def test_redo_discards_work_only_for_a_job_that_fits_in_its_place(hpcsim, small_disk, tmp_path):
+    subprocess.run(["mount", "-o", "remount,size=200m", small_disk], check=True)
+    folder, site = small_disk / "run", tmp_path / "site.toml"
+    site.touch()
+    small = ["simulate", JOB, "--out", folder, "--set", "simulation.realizations=400"]
+    hpcsim(*small)
+    before = checksums(folder, ["sims.zarr"])
+    for verb in (["run"], ["simulate"], ["submit", "--site", site]):
+        assert "Free some space" in hpcsim(*verb, JOB, "--out", folder, "--redo", check=False).stderr
+        assert checksums(folder, ["sims.zarr"]) == before
+    assert shutil.disk_usage(small_disk).free < shutil.disk_usage(small_disk).used
+    hpcsim(*small, "--set", "seed=2", "--redo")
+    assert checksums(folder, ["sims.zarr"]) != before
 
 
 def flip_a_bit(path):

@@ -49,7 +49,8 @@ def test_a_submitted_job_equals_a_local_run_whatever_its_folder_is_called(slurm,
 
 def test_a_warned_job_requeues_itself_and_finishes(slurm, hpcsim, unbroken, copy, tmp_path):
     folder = copy("train")
-    hpcsim("submit", JOB, "--out", folder, "--site", site_file(tmp_path))
+    site = site_file(tmp_path, 'launcher = "srun --verbose --mpi=pmi2"')
+    hpcsim("submit", JOB, "--out", folder, "--site", site)
     jobs = jobs_of(folder)
     assert list(jobs) == ["train", "report"]
     wait_for(lambda: has_begun(folder, "train"))
@@ -59,6 +60,9 @@ def test_a_warned_job_requeues_itself_and_finishes(slurm, hpcsim, unbroken, copy
     slurm("scontrol", "update", f"jobid={jobs['train']}", "StartTime=now")  # it would wait two minutes
     wait_for_the_queue(slurm)
     assert "Restarts=1" in slurm("scontrol", "show", "job", jobs["train"]).stdout
+    log = (folder / "logs/train.log").read_text()
+    assert re.findall(rf"launching (?:StepId=)?{jobs['train']}\.(\d+)", log) == ["0", "1"], log
+    assert state(slurm, jobs["report"]) == "COMPLETED", log
     assert checksums(folder) == checksums(unbroken)
 
 
