@@ -43,7 +43,7 @@ def check_disk(run: Run) -> None:
     """Stop if what is left to store does not fit, once stale work has made way."""
     needed = SPARE_BYTES
     for store in (run.sims, run.reduced):
-        stale = [group for group in store.groups if run.products[f"{store.path.name}/{group}"].is_stale]
+        stale = run.stale_groups(store)
         left = [chunk for chunk in store.chunks() if chunk[0] in stale or not store.is_finished(chunk)]
         freed = sum(file.stat().st_size for group in stale for file in (store.path / group).glob("*/*"))
         needed += sum(_chunk_bytes(store, left)) - freed

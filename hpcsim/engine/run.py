@@ -102,6 +102,9 @@ class Run:
             )
         return products
 
+    def stale_groups(self, store: Store) -> list[str]:
+        return [p.group for p in self.products.values() if p.data.parent == store.path and p.is_stale]
+
     def refuse_stale(self, fix: str) -> None:
         """Stop if finished work was made with other settings than the job's."""
         if stale := [p for p in self.products.values() if p.is_stale and p.has_work]:
@@ -124,14 +127,14 @@ class Run:
 
     def _fetch_inputs(self) -> dict[str, dict[str, str]]:
         """The checksums of each group's outside files. A finished group can do without the files."""
-        inputs, unfinished = {}, {group for group, _, _ in self.sims.pending()}
-        if unfinished:
+        inputs = {}
+        if self.sims.count_finished() < len(self.sims.chunks()):
             print("Preparing the simulations, which is slower the first time.", flush=True)
         for group in self.sims.groups:
             try:
                 inputs[group] = self.study.prepare(group)
             except UserError:
-                if group in unfinished or self.products[f"{self.sims.path.name}/{group}"].is_stale:
+                if group in self.stale_groups(self.sims) or any(c[0] == group for c in self.sims.pending()):
                     raise
         return inputs
 

@@ -33,10 +33,8 @@ def submit(run: Run, site: Site, *, dry_run: bool, redo: bool) -> list[str]:
     with claim(run.folder):
         if dry_run:
             return _dry_run(run, site)
-        if redo:
-            check_disk(run)  # while the old work is still there
-        run.adopt(redo=redo, fetch=True)  # compute nodes have no network
         check_disk(run)
+        run.adopt(redo=redo, fetch=True)  # compute nodes have no network
         scripts = {stage: slurm.write_script(run.folder, "job.toml", site, stage) for stage in STAGES}
         left = [stage for stage in STAGES if stage == "report" or not is_finished(run, stage)]
         jobs = slurm.submit_chain(run.folder, [scripts[stage] for stage in left])
