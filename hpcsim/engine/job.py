@@ -1,13 +1,14 @@
 """Job files: reading them, applying `--set`, and checking them before any work starts."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails, core_schema
 
 from hpcsim.engine.errors import UserError
@@ -20,6 +21,23 @@ class Settings(BaseModel):
     """A section of a job or site file. Validators raise ValueError with the fix."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _whole_floats(cls, value: Any, info: ValidationInfo) -> Any:
+        """TOML reads 1e5 as a float, which strict validation would refuse for an integer."""
+        return _whole(value) if _takes_integers(cls.model_fields[str(info.field_name)].annotation) else value
+
+
+def _takes_integers(kind: object) -> bool:
+    return kind is int or type(kind) is int or any(map(_takes_integers, get_args(kind)))
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    # Beyond 2**53 a float is not the integer that was written.
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 class Job(Settings):
@@ -49,7 +67,9 @@ class InputFile:
         if not isinstance(value, str):
             raise ValueError("must be the path of a file")
         context = info.context or {}
-        base = Path() if value in context.get("typed", ()) else context.get("base", Path())
+        # By identity: the job file may name another file with the same text.
+        typed = any(value is text for text in context.get("typed", ()))
+        base = Path() if typed else context.get("base", Path())
         path = (base / Path(value).expanduser()).absolute()
         if not path.is_file():
             raise ValueError(f"there is no file {path}")
@@ -97,9 +117,15 @@ class Document:
 
 def read_toml(path: Path) -> Document:
     try:
-        return Document(path, tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        # Text copied from a web page has no-break spaces. Those in strings stay.
+        text = re.sub(r"""("[^"\n]*"|'[^'\n]*')|\xa0""", lambda match: match[1] or " ", text)
+        return Document(path, tomllib.loads(text))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        shown = f" The line is {line[:80]!r}." if line else ""
+        raise UserError(f"{path} is not valid TOML in UTF-8: {error}.{shown}") from None
 
 
 def read_job(name: str, assignments: Sequence[str] = ()) -> Document:
@@ -110,7 +136,15 @@ def read_job(name: str, assignments: Sequence[str] = ()) -> Document:
         raise UserError(f"{name!r} is neither a file nor a ready job. {did_you_mean(name, list(ready))}")
     values = read_toml(path).values
     typed = [_assign(values, assignment) for assignment in assignments]
-    return Document(path, values, tuple(value for value in typed if isinstance(value, str)))
+    return Document(path, values, tuple(_strings(typed)))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
 
 
 def _assign(values: dict[str, Any], assignment: str) -> Any:
@@ -163,4 +197,6 @@ def _describe(model: type[BaseModel], mistake: ErrorDetails) -> str:
     reason = mistake["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
     if isinstance(mistake["input"], dict):
         return f"{key}: {reason}." if key else f"{reason}."
+    if mistake["type"] in ("int_type", "float_type") and isinstance(mistake["input"], str):
+        reason += ", with no quotes, as in 20, 0.5 or 1e5"
     return f"{key} = {mistake['input']!r}: {reason}."

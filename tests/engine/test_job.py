@@ -21,6 +21,9 @@ from hpcsim.studies import new_run
             "simulation.realizations = -3: it should be greater than or equal to 20",
         ),
         ("simulation.realizations=true", "it should be a valid integer"),
+        ("simulation.realizations=100.5", "= 100.5: it should be a valid integer"),
+        ("seed=1e30", "it should be a valid integer"),
+        ("seed='4'", "with no quotes"),
         ("sky.lmax=48", "the limit is 47"),
         ("sky={nside=64, lmax=191, beam_fwhm_deg=1}", "the limit is 160"),
         ("sky={nside=64, lmax=128}", "erases lmax = 128"),
@@ -101,3 +104,30 @@ def test_a_run_depends_on_the_content_of_a_file_and_keeps_a_copy(tmp_path):
     table.unlink()
     kept = new_run(str(tmp_path / "run" / "job.toml"), tmp_path / "run")
     assert not any(product.is_stale for product in kept.products.values())
+
+
+def test_an_integer_may_be_written_as_a_whole_float(tmp_path):
+    (tmp_path / "job.toml").write_text('study = "bmode"\nsimulation.realizations = 1e5\n')
+    job = new_run(str(tmp_path / "job.toml"), Path(), ["sky.nside=32.0", "training.paper.batch_size=1e3"]).job
+    other = new_run("global21-quick", Path(), ["channels.unused=[0, 1e1]", "columns.weight=3.0"]).job
+    values = [job.simulation.realizations, job.sky.nside, job.training.paper.batch_size]
+    assert repr([*values, other.channels.unused, other.columns.weight]) == "[100000, 32, 1000, [0, 10], 3]"
+
+
+def test_a_path_is_relative_to_where_it_was_written(tmp_path, monkeypatch):
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/job.toml").write_text('study = "bmode"\ninstrument.file = "input"\n')
+    (tmp_path / "jobs/input").write_text((shipped("bmode") / "missions" / "echo.csv").read_text())
+    hp.write_map(tmp_path / "input", np.ones(3072))
+    monkeypatch.chdir(tmp_path)
+    for assignment in ('mask={file="input"}', "mask.file=input"):
+        job = new_run("jobs/job.toml", Path("run"), [assignment]).job
+        assert (job.mask.file.path, job.instrument.file.path) == (tmp_path / "input", tmp_path / "jobs/input")
+
+
+def test_a_job_copied_from_a_web_page_is_read(tmp_path):
+    (tmp_path / "job.toml").write_text('study\xa0= "bmode"\nseed =\xa04\n', encoding="utf-8")
+    assert new_run(str(tmp_path / "job.toml"), Path()).job.seed == 4
+    (tmp_path / "job.toml").write_text('```toml\nstudy = "bmode"\n```\n')
+    with pytest.raises(UserError, match="The line is '```toml'"):
+        new_run(str(tmp_path / "job.toml"), Path())
