@@ -1,5 +1,6 @@
 """Instruments: labelled channels with Gaussian beams, white noise and optional top-hat bands."""
 
+import csv
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,14 @@ from hpcsim.engine.tables import TextTable, read_table
 MISSIONS = ("echo", "litebird", "pico")
 MIN_CHANNELS, MAX_CHANNELS = 3, 64
 _TOP_HAT = np.polynomial.legendre.leggauss(5)
+_COLUMNS = {
+    "channel": ("label", "name"),
+    "frequency_ghz": ("freq_ghz",),
+    "fwhm_arcmin": ("beam_arcmin",),
+    "depth_p_uk_arcmin": ("depth_uk_arcmin",),
+    "bandwidth_ghz": (),
+    "fractional_bandwidth": (),
+}
 
 
 @dataclass(frozen=True)
@@ -65,10 +74,8 @@ class Instrument:
         return float(factors[unit])
 
 
-def _column(
-    table: TextTable, path: Path, name: str, *aliases: str, limits: tuple[float, float]
-) -> np.ndarray:
-    index = table.find(name, *aliases)
+def _column(table: TextTable, name: str, *, limits: tuple[float, float]) -> np.ndarray:
+    path, index = table.path, table.find(name, *_COLUMNS[name])
     if index is None:
         raise UserError(f"{path} has no column {name}, only: {', '.join(table.columns) or 'no header'}.")
     values = table.numbers(index)
@@ -84,16 +91,51 @@ def _column(
 
 def read_instrument(path: Path) -> Instrument:
     """A table of frequency_ghz, fwhm_arcmin and depth_p_uk_arcmin, and optionally channel and a bandwidth."""
-    table = read_table(path)
-    ghz = _column(table, path, "frequency_ghz", "freq_ghz", limits=(1, 1200))
-    fwhm = _column(table, path, "fwhm_arcmin", "beam_arcmin", limits=(0, 300))
-    depth = _column(table, path, "depth_p_uk_arcmin", "depth_uk_arcmin", limits=(1e-3, 1e6))
+    return _instrument(_table(path))
+
+
+def unused_columns(path: Path) -> list[str]:
+    """The header cells of the columns that `read_instrument` takes nothing from, free text apart."""
+    table = _table(path)
+    found = {name: table.find(name, *aliases) for name, aliases in _COLUMNS.items()}
+    if found["bandwidth_ghz"] is not None and not _bandwidths_agree(table):
+        del found["fractional_bandwidth"]
+    return table.unused(found.values())
+
+
+def commented_lines(path: Path) -> list[int]:
+    """The lines that were taken for comments, though they could be channels whose name starts like one."""
+    return [row.line for row in _table(path).commented]
+
+
+def _table(path: Path) -> TextTable:
+    return read_table(path, expect=["frequency_ghz", *_COLUMNS["frequency_ghz"]])
+
+
+def _bandwidths_agree(table: TextTable) -> bool:
+    """Whether fractional_bandwidth only repeats bandwidth_ghz, to the two decimals that papers print."""
+    if (index := table.find("fractional_bandwidth")) is None:
+        return True
+    try:
+        stated = table.numbers(index)
+    except UserError:
+        return False
+    ghz = _column(table, "frequency_ghz", limits=(1, 1200))
+    difference = np.abs(stated - _column(table, "bandwidth_ghz", limits=(0, 600)) / ghz)
+    return not (difference > 0.01).any()
+
+
+def _instrument(table: TextTable) -> Instrument:
+    path = table.path
+    ghz = _column(table, "frequency_ghz", limits=(1, 1200))
+    fwhm = _column(table, "fwhm_arcmin", limits=(0, 300))
+    depth = _column(table, "depth_p_uk_arcmin", limits=(1e-3, 1e6))
     bandwidth = np.zeros(len(ghz))
     if table.find("bandwidth_ghz") is not None:
-        bandwidth = _column(table, path, "bandwidth_ghz", limits=(0, 600))
+        bandwidth = _column(table, "bandwidth_ghz", limits=(0, 600))
     elif table.find("fractional_bandwidth") is not None:
-        bandwidth = ghz * _column(table, path, "fractional_bandwidth", limits=(0, 1))
-    named = table.find("channel", "label", "name")
+        bandwidth = ghz * _column(table, "fractional_bandwidth", limits=(0, 1))
+    named = table.find("channel", *_COLUMNS["channel"])
     labels = [f"{value:g}" for value in ghz] if named is None else table.text(named)
     for row, (line, label) in enumerate(zip(table.lines, labels, strict=True)):
         if not label or label.casefold() in map(str.casefold, labels[:row]):
@@ -115,4 +157,7 @@ def read_instrument(path: Path) -> Instrument:
 
 
 def mission(name: str) -> Instrument:
-    return read_instrument(Path(__file__).parent / "missions" / f"{name.lower()}.csv")
+    """Every MPI rank reads one, so these clean files, a comment and then a header, do without pandas."""
+    path = Path(__file__).parent / "missions" / f"{name.lower()}.csv"
+    columns, *rows = csv.reader(path.read_text(encoding="utf-8").splitlines()[1:])
+    return _instrument(TextTable(path, columns, rows, list(range(3, 3 + len(rows)))))

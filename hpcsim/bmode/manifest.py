@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.tables import plain, read_table
+from hpcsim.engine.tables import FREE_TEXT, plain, read_table
 
 _COLUMNS = {
     "file": ("filename", "path"),
@@ -15,8 +15,6 @@ _COLUMNS = {
     "coordsys": (),
     "lmax": ("bandlim",),
 }
-# Any other column is refused: were it a misspelt polcconv, U would silently have the wrong sign.
-_FREE_TEXT = {"", "note", "notes", "comment", "comments", "remark", "remarks", "description"}
 
 
 def read_manifest(path: Path) -> dict[Path, dict[str, str]]:
@@ -25,16 +23,22 @@ def read_manifest(path: Path) -> dict[Path, dict[str, str]]:
     found = {
         name: index for name, others in _COLUMNS.items() if (index := table.find(name, *others)) is not None
     }
-    others = [name for index, name in enumerate(table.columns) if index not in found.values()]
-    unknown = [name for name in others if plain(name) not in _FREE_TEXT]
+    # Any other column is refused: were it a misspelt polcconv, U would silently have the wrong sign.
+    unknown = table.unused(found.values()) if table.columns else []
     if unknown or "file" not in found:
         problem = f"the unknown column {unknown[0]!r}" if unknown else "no column file"
         raise UserError(
             f"{path} has {problem}. A manifest has file, and any of {', '.join(list(_COLUMNS)[1:])} and notes."
         )
+    for line, (first, *_) in table.commented:
+        if plain(table.columns[0]) in FREE_TEXT or (found["file"] == 0 and (path.parent / first).is_file()):
+            raise UserError(
+                f"{path}, line {line}: {first!r} could be a cell or start a comment. "
+                "Start the cell with another sign, or remove the row."
+            )
     cells = {name: table.text(index) for name, index in found.items()}
     for name in {"frequency_ghz", "lmax"} & set(found):
-        cells[name] = [f"{value:g}" if value == value else "" for value in table.numbers(found[name])]
+        cells[name] = [f"{value:.15g}" if value == value else "" for value in table.numbers(found[name])]
     rows: dict[Path, dict[str, str]] = {}
     for row, line in enumerate(table.lines):
         entry = {name: column[row] for name, column in cells.items() if column[row]}

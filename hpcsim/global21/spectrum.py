@@ -1,6 +1,6 @@
 """A user's spectrum: reading it, and laying it on a model's channels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,7 @@ class Spectrum:
     weights: np.ndarray
     lines: np.ndarray
     has_weights: bool
+    unused: list[str] = field(default_factory=list)  # the table's other columns, free text apart
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,13 @@ def read_spectrum(path: Path, *, given: Columns | None = None, defaults: Columns
         path, lines[order], twice, "this frequency occurs twice. Give one spectrum, with each channel once"
     )
     return Spectrum(
-        path, frequency[order], temperature[order], weights[order], lines[order], "weight" in found
+        path,
+        frequency[order],
+        temperature[order],
+        weights[order],
+        lines[order],
+        "weight" in found,
+        table.unused(found.values()),
     )
 
 

@@ -1,11 +1,14 @@
 import csv
+import subprocess
+import sys
 from pathlib import Path
 
 import astropy.units as u
 import numpy as np
 import pytest
+from scipy.integrate import quad
 
-from hpcsim.bmode.emission import cmb_spectrum
+from hpcsim.bmode import instrument
 from hpcsim.bmode.instrument import mission, read_instrument
 from hpcsim.bmode.units import parse_unit
 from hpcsim.engine.errors import UserError
@@ -29,10 +32,28 @@ def test_missions_have_their_published_channels(data, name):
     ) == sorted(rows)
 
 
-@pytest.mark.parametrize("name", ["echo", "litebird", "pico"])
-def test_the_cmbs_response_is_one_in_every_band(name):
+def test_missions_cost_no_import_of_pandas():
+    code = "import sys, hpcsim.bmode.instrument as i; list(map(i.mission, i.MISSIONS)); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "hpcsim.engine.tables" in modules and "pandas" not in modules
+
+
+@pytest.mark.parametrize("name", ["litebird", "pico"])
+@pytest.mark.parametrize("index", [-3.0, 1.6])
+def test_a_band_sees_a_power_law_as_in_astropy(name, index):
+    """A top hat in intensity, in units of the CMB's intensity over the same band."""
+
+    def source(ghz):
+        return (ghz**index * u.uK).to_value(u.Jy / u.sr, u.brightness_temperature(ghz * u.GHz))
+
+    def cmb(ghz):
+        return (1 * u.uK).to_value(u.Jy / u.sr, u.thermodynamic_temperature(ghz * u.GHz, 2.7255 * u.K))
+
     found = mission(name)
-    np.testing.assert_allclose([found.observe(cmb_spectrum, c) for c in range(len(found))], 1, rtol=1e-14)
+    for channel in (0, len(found) // 2, len(found) - 1):
+        edges = found.frequency_ghz[channel] + found.bandwidth_ghz[channel] * np.array([-0.5, 0.5])
+        expected = quad(source, *edges)[0] / quad(cmb, *edges)[0]
+        assert found.observe(lambda ghz: ghz**index, channel) == pytest.approx(expected, rel=1e-7, abs=0)
 
 
 def test_units_convert_as_in_astropy(echo):
@@ -95,3 +116,53 @@ def test_dropping_one_of_two_channels_at_a_frequency_keeps_the_other():
     sets = ["instrument.name=LiteBIRD", "instrument.drop=[L2-068]"]
     found = new_run("bmode-quick", Path(), sets).study.observatory.instrument
     assert len(found) == 21 and found.depth_uk_arcmin[found.frequency_ghz == 68].tolist() == [19.91]
+
+
+def saved(folder, text):
+    (folder / "mine.csv").write_text(text)
+    return folder / "mine.csv"
+
+
+def with_columns(names, *cells):
+    return "".join(f"{row},{more}\n" for row, more in zip(CLEAN.split(), [names, *cells], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        (with_columns("notes", "", "", "total"), "a b c"),
+        (CLEAN + "sum,100,30,10\n", "a b c sum"),
+        (CLEAN + "Total,,,2.16\n", "a b c"),
+        (CLEAN + '"#4",100,30,10\n', "a b c #4"),
+        (CLEAN.replace("\n", "\n,GHz,arcmin,uK arcmin\n", 1), "a b c"),
+        ("LiteBIRD, low, frequency, telescope\n" + CLEAN, "a b c"),
+        (with_columns("notes", "new", '"', '"'), "a b c"),
+    ],
+)
+def test_every_channel_is_kept_and_nothing_else(tmp_path, text, labels):
+    assert read_instrument(saved(tmp_path, text)).labels == tuple(labels.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "unused"),
+    [
+        (with_columns("ell_knee,Notes,Alpha knee", *["30,x,-2"] * 3), ["ell_knee", "Alpha knee"]),
+        (with_columns(",notes", *["30,x"] * 3), ["column 5 (no name)"]),
+        (with_columns(",notes", *[",x"] * 3), []),
+        ("".join(f"{n},{row}\n" for n, row in zip(["", 0, 1, 2], CLEAN.split(), strict=True)), []),
+        (with_columns("bandwidth_ghz,fractional_bandwidth", "12,0.3", "16,0.24", "18,0.26"), []),
+        (
+            with_columns("bandwidth_ghz,fractional_bandwidth", "12,0.3", "16,0.3", "18,0.3"),
+            ["fractional_bandwidth"],
+        ),
+        (with_columns("fractional_bandwidth", *["0.3"] * 3), []),
+    ],
+)
+def test_columns_that_are_not_used_are_named_and_the_table_still_opens(tmp_path, text, unused):
+    assert read_instrument(saved(tmp_path, text)).depth_uk_arcmin.tolist() == [37.4, 19.9, 31.8]
+    assert instrument.unused_columns(tmp_path / "mine.csv") == unused
+
+
+def test_a_comment_that_could_be_a_channel_is_named(tmp_path):
+    path = saved(tmp_path, CLEAN + "# the spares, 2 of them\n!spare,100,30,10\n")
+    assert (len(read_instrument(path)), instrument.commented_lines(path)) == (3, [6])

@@ -97,3 +97,46 @@ def test_any_text_gives_a_table_or_a_message(tmp_path_factory, text):
         assert len(table.numbers(table.width - 1)) == len(table.lines)
     except UserError as error:
         assert "table.csv" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("f,T,notes\n50,1,\n51,2,\n101,7,total\n", ["50|1|", "51|2|", "101|7|total"]),
+        ("f,T,notes\n50,1,\n51,2,\n101,3,total\n", ["50|1|", "51|2|"]),
+        ("f;T\n50,5;1\n51;2\nSum;3\n", ["50,5|1", "51|2"]),
+        ("name,notes,f\na,see # 3,40\nb,,50 # new, untested\n", ["a|see # 3|40", "b||50"]),
+        ('name,f,notes\na,40,"one,\n\ntwo"\nb,50,\n', ["a|40|one,\ntwo", "b|50|"]),
+        ('name,f,notes\na,40,"never closed\nb,50,\n', ["a|40|never closed", "b|50|"]),
+        ('name,f,notes\na,40,"\nb,50,"\n', ["a|40|", "b|50|"]),
+        ('name,f\n"a, b" ,40\n# c, "d\ne,50\n', ["a, b|40", "e|50"]),
+        ("name,f\n(spare),\nb,50\n", ["(spare)|", "b|50"]),
+        ("f,T\n(50),(1)\n51,2\n", ["(50)|(1)", "51|2"]),
+        ("\ufefff,T\n50,1\n  # night 2\n\ufefff,T\n51,2\n", ["50|1", "51|2"]),
+        ("f,T\n#N/A,1\n#DIV/0!,2\n#52,3\n53,4\n", ["#N/A|1", "#DIV/0!|2", "53|4"]),
+        ("50 1 (new)\n51 2 old\n", ["50|1|(new)", "51|2|old"]),
+        ('"Low" band\nf,notes\n50,"a, b"\n51,\n2 rows\n', ["50|a, b", "51|"]),
+        ("Low band, night\nf T\n50 1 # a, b\n51 2 # c, d\n", ["50|1", "51|2"]),
+        ("5O,1\n51,2\n", ["5O|1", "51|2"]),
+        ("```csv\nname,f\n----,-\na,40\n```\n", ["a|40"]),
+    ],
+)
+def test_no_row_or_cell_of_data_vanishes(tmp_path, text, rows):
+    assert ["|".join(row) for row in table_of(tmp_path, text).rows] == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("name,f,b\na,40,1\nb,60,2\nsum,100,5\n", "line 4: 'sum' could be data or a row of totals"),
+        ("a,40,1\nname,f,b\nb,60,2\n", "line 1 looks like data"),
+        ("name,f,b\na,40,1\n#2,60,2\n", "line 3: #2 could be a name or start a comment"),
+        ("f,b\n50,1\n51,2\n52,3\n53;4\n", "line 5, column 'f'"),
+        ('f,notes,b\n50,"one\ntwo",1\n\n51,,x\n', "line 5, column 'b'"),
+    ],
+)
+def test_a_row_in_doubt_is_named(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        table = table_of(tmp_path, text)
+        table.numbers(table.find("f"))
+        table.numbers(table.find("b"))

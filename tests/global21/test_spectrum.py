@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from hpcsim.engine.errors import UserError
+from hpcsim.global21 import reflection
 from hpcsim.global21.reflection import read_reflection
 from hpcsim.global21.settings import Columns
 from hpcsim.global21.spectrum import Grid, on_grid, read_spectrum
@@ -96,3 +97,22 @@ def test_forms_of_one_reflection(file, text):
 def test_reflection_faults(file, text, message):
     with pytest.raises(UserError, match=message):
         read_reflection(file(text))
+
+
+def test_columns_that_are_not_used_are_named(file):
+    assert read_spectrum(file("f [MHz],Tcal [K],T [K],,notes\n50,1,2,3,x\n")).unused == [
+        "Tcal [K]",
+        "column 4 (no name)",
+    ]
+    assert reflection.unused_columns(file("freq,mag,flag,notes\n5e7,0.1,1,x\n")) == ["flag"]
+
+
+def test_the_edges_release_is_read_as_numpy_reads_it(data):
+    path = data / "edges" / "figure1_plotdata.csv"
+    spectrum, expected = read_spectrum(path), np.loadtxt(path, delimiter=",", skiprows=1).T
+    np.testing.assert_array_equal(
+        [spectrum.frequency_mhz, spectrum.weights, spectrum.temperature_k], expected[:3]
+    )
+    (path,) = (data / "edges").glob("S11_*.csv")
+    _, real, imaginary = np.loadtxt(path, delimiter=",", comments=["BEGIN", "END"]).T
+    np.testing.assert_array_equal(read_reflection(path)[1], real + 1j * imaginary)
