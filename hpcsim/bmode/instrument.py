@@ -103,11 +103,6 @@ def unused_columns(path: Path) -> list[str]:
     return table.unused(found.values())
 
 
-def commented_lines(path: Path) -> list[int]:
-    """The lines that were taken for comments, though they could be channels whose name starts like one."""
-    return [row.line for row in _table(path).commented]
-
-
 def _table(path: Path) -> TextTable:
     return read_table(path, expect=["frequency_ghz", *_COLUMNS["frequency_ghz"]])
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.tables import FREE_TEXT, plain, read_table
+from hpcsim.engine.tables import read_table
 
 _COLUMNS = {
     "file": ("filename", "path"),
@@ -30,12 +30,6 @@ def read_manifest(path: Path) -> dict[Path, dict[str, str]]:
         raise UserError(
             f"{path} has {problem}. A manifest has file, and any of {', '.join(list(_COLUMNS)[1:])} and notes."
         )
-    for line, (first, *_) in table.commented:
-        if plain(table.columns[0]) in FREE_TEXT or (found["file"] == 0 and (path.parent / first).is_file()):
-            raise UserError(
-                f"{path}, line {line}: {first!r} could be a cell or start a comment. "
-                "Start the cell with another sign, or remove the row."
-            )
     cells = {name: table.text(index) for name, index in found.items()}
     for name in {"frequency_ghz", "lmax"} & set(found):
         cells[name] = [f"{value:.15g}" if value == value else "" for value in table.numbers(found[name])]

@@ -161,8 +161,3 @@ def test_every_channel_is_kept_and_nothing_else(tmp_path, text, labels):
 def test_columns_that_are_not_used_are_named_and_the_table_still_opens(tmp_path, text, unused):
     assert read_instrument(saved(tmp_path, text)).depth_uk_arcmin.tolist() == [37.4, 19.9, 31.8]
     assert instrument.unused_columns(tmp_path / "mine.csv") == unused
-
-
-def test_a_comment_that_could_be_a_channel_is_named(tmp_path):
-    path = saved(tmp_path, CLEAN + "# the spares, 2 of them\n!spare,100,30,10\n")
-    assert (len(read_instrument(path)), instrument.commented_lines(path)) == (3, [6])

@@ -5,7 +5,7 @@ from hpcsim.engine.errors import UserError
 
 
 def conventions(folder, text):
-    for name in ("a.fits", "b.fits", "#c.fits"):
+    for name in ("a.fits", "b.fits"):
         (folder / name).touch()
     (folder / "maps.csv").write_text(text)
     return {file.name: row.get("polcconv") for file, row in read_manifest(folder / "maps.csv").items()}
@@ -34,8 +34,6 @@ def test_every_row_and_cell_is_read(tmp_path, text):
     [
         ("file,,unit\na.fits,IAU,K_CMB\n", "unknown column 'column 2"),
         ("a.fits,IAU\nfile,polcconv\nb.fits,IAU\n", "line 1 looks like data"),
-        ("file,polcconv\na.fits,IAU\n#c.fits,IAU\n", "line 3: '#c.fits' could be a cell"),
-        ("notes,file\nnew,a.fits\n% of sky low,b.fits\n", "line 3: '% of sky low' could be a cell"),
         ('file,notes\na.fits,"one\ntwo"\nz.fits,\n', "line 4: .*z.fits is no file"),
     ],
 )

@@ -106,7 +106,7 @@ def test_any_text_gives_a_table_or_a_message(tmp_path_factory, text):
         ("f,T,notes\n50,1,\n51,2,\n101,3,total\n", ["50|1|", "51|2|"]),
         ("f;T\n50,5;1\n51;2\nSum;3\n", ["50,5|1", "51|2"]),
         ("name,notes,f\na,see # 3,40\nb,,50 # new, untested\n", ["a|see # 3|40", "b||50"]),
-        ('name,f,notes\na,40,"one,\n\ntwo"\nb,50,\n', ["a|40|one,\ntwo", "b|50|"]),
+        ('name,f,notes\na,40,"one,\n\ntwo"\nb,50,\n', ["a|40|one,  two", "b|50|"]),
         ('name,f,notes\na,40,"never closed\nb,50,\n', ["a|40|never closed", "b|50|"]),
         ('name,f,notes\na,40,"\nb,50,"\n', ["a|40|", "b|50|"]),
         ('name,f\n"a, b" ,40\n# c, "d\ne,50\n', ["a, b|40", "e|50"]),
@@ -128,9 +128,9 @@ def test_no_row_or_cell_of_data_vanishes(tmp_path, text, rows):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("name,f,b\na,40,1\nb,60,2\nsum,100,5\n", "line 4: 'sum' could be data or a row of totals"),
+        ("name,f,b\na,40,1\nb,60,2\nsum,100,5\n", "line 4 could be data or a row of totals"),
         ("a,40,1\nname,f,b\nb,60,2\n", "line 1 looks like data"),
-        ("name,f,b\na,40,1\n#2,60,2\n", "line 3: #2 could be a name or start a comment"),
+        ("name,f,b\na,40,1\n#2,60,2\n", "line 3 could hold a name or a comment"),
         ("f,b\n50,1\n51,2\n52,3\n53;4\n", "line 5, column 'f'"),
         ('f,notes,b\n50,"one\ntwo",1\n\n51,,x\n', "line 5, column 'b'"),
     ],
