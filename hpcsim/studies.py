@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hpcsim.engine import provenance
 from hpcsim.engine.errors import UserError
+from hpcsim.engine.files import read_json
 from hpcsim.engine.job import check, did_you_mean, read_job
 from hpcsim.engine.run import Run
 
@@ -24,12 +25,12 @@ def new_run(job: str, folder: Path, assignments: Sequence[str] = ()) -> Run:
 
 
 def existing_run(folder: Path) -> Run:
-    if not (folder / "job.toml").is_file():
-        raise UserError(
-            f"{folder} is no hpcsim run: it has no job.toml. Give the --out folder of hpcsim run."
-        )
     provenance.read(folder)
-    return new_run(str(folder / "job.toml"), folder)
+    if not (folder / "job.toml").is_file() or not provenance.is_run(folder):
+        raise UserError(f"{folder} is no hpcsim run with a job.toml. Give the --out folder of hpcsim run.")
+    run = new_run(str(folder / "job.toml"), folder)
+    job = run.study.as_stored(run.job, read_json(folder / "records/sims/train/settings.json") or {})
+    return run if job == run.job else Run(folder, job, type(run.study)(job))
 
 
 def finished_run(folder: Path) -> Run:

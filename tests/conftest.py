@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -80,3 +81,22 @@ def copy(unbroken, tmp_path):
         return folder
 
     return make
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=100m", "none", tmp_path], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a small disk needs root")
+    yield tmp_path
+    subprocess.run(["umount", tmp_path], check=True)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The smallest finished B-mode run that can be applied. Tests only read it."""
+    folder = tmp_path_factory.mktemp("tiny")
+    with tarfile.open(Path(__file__).parent / "frozen/format-1/bmode-seeds.tar.xz") as archive:
+        archive.extractall(folder)
+    return folder / "bmode-seeds"

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from hpcsim.bmode.features import FEATURES_VERSION, Features
+from hpcsim.bmode.features import Features
 from hpcsim.bmode.galaxy import FAMILY_VERSION
 from hpcsim.bmode.harmonics import count_modes
 from hpcsim.bmode.observatory import Observatory
 from hpcsim.bmode.sets import SkySet
 from hpcsim.bmode.simulation import BLOCK
 from hpcsim.bmode.theory import TERMS
-from hpcsim.engine.job import by_content, plain
+from hpcsim.engine.product import recorded
 from hpcsim.engine.study import Group, Table, Variable
 
 CHUNK_BYTES = 26_000_000
@@ -47,9 +47,8 @@ def _labels(observatory: Observatory, sky_set: SkySet) -> dict[str, Any]:
 
 def _simulation_settings(observatory: Observatory, sky_set: SkySet) -> dict[str, Any]:
     job, instrument = observatory.job, observatory.instrument
-    settings = job.model_dump(mode="json", include={"seed": True, "cosmology": True, "sky": True})
-    if not sky_set.presets:
-        del settings["sky"]["pysm_nside"]
+    settings: dict[str, Any] = {"seed": job.seed, "cosmology": recorded(job.cosmology)}
+    settings["sky"] = recorded(job.sky, without=set() if sky_set.presets else {"pysm_nside"})
     channels = zip(*(np.asarray(values).tolist() for values in vars(instrument).values()), strict=True)
     settings["instrument"] = {label: values for label, *values in channels}
     if {"random", "synthetic"} & set(sky_set.foregrounds):
@@ -63,8 +62,8 @@ def _simulation_settings(observatory: Observatory, sky_set: SkySet) -> dict[str,
         own |= {} if sky_set.crossed else {"draws": sky_set.draws, "lensing": sky_set.lensing}
         return settings | {"simulation": {"storage": job.simulation.storage}, sky_set.name: own}
     if sky_set.name == "train":
-        return settings | {"simulation": plain(job.simulation)}
-    shared = plain(job.simulation, without={"realizations", "realizations_per_galaxy", "r_prior"})
+        return settings | {"simulation": recorded(job.simulation)}
+    shared = recorded(job.simulation, without={"realizations", "realizations_per_galaxy", "r_prior"})
     return settings | {"simulation": shared, "evaluation": {"calibration": sky_set.size}}
 
 
@@ -114,10 +113,9 @@ def _reduced_variables(observatory: Observatory, sky_set: SkySet) -> dict[str, V
 
 def reduced_group(observatory: Observatory, sky_set: SkySet) -> Group:
     job, methods = observatory.job, further_ilcs(observatory, sky_set)
-    settings = {"mask": by_content(job.mask), "features for robust": FEATURES_VERSION * job.has_robust}
-    settings["ilc"] = {"methods": methods} | (
-        {"needlet_bias": job.ilc.needlet_bias} if "needlet" in methods else {}
-    )
+    settings = {"mask": recorded(job.mask)}
+    settings["ilc"] = recorded(job.ilc, without=set() if "needlet" in methods else {"needlet_bias"})
+    settings["ilc"]["methods"] = methods
     step = _skies_table(observatory, sky_set).chunk if job.simulation.storage == "maps" else BLOCK
     cost = count_modes(observatory.lmax) * (sky_set.models if sky_set.crossed else 1) * (1 + len(methods))
     variables = _reduced_variables(observatory, sky_set)

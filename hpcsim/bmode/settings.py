@@ -58,7 +58,7 @@ class Sky(Settings):
     lmax: int = Field(default=47, ge=16)
     beam_fwhm_deg: float = Field(default=9.0, ge=0)
     lensing: float = Field(default=1.0, ge=0.01, le=10)
-    pysm_nside: Literal[64, 128, 256, 512] = 64
+    pysm_nside: Literal[64, 128, 256, 512, 1024, 2048] | None = None
 
     @model_validator(mode="after")
     def _maps_hold_every_multipole(self) -> Self:
@@ -77,6 +77,7 @@ class InstrumentSettings(Settings):
     name: Annotated[str, Lower, AfterValidator(_mission)] | None = None
     file: InputFile | None = None
     drop: list[Label] = []
+    ignore: list[str] = []
     bandpass: bool = False
 
     @model_validator(mode="after")

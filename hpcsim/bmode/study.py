@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hpcsim.bmode import layout
+from hpcsim.bmode.instrument import read_instrument
 from hpcsim.bmode.observatory import Observatory
-from hpcsim.bmode.pysm import pysm_sky
+from hpcsim.bmode.pysm import peak_bytes, pysm_sky
 from hpcsim.bmode.reduction import Reducer, reduce_rows
 from hpcsim.bmode.sets import SkySet, sky_sets
 from hpcsim.bmode.settings import BModeJob
@@ -22,6 +23,7 @@ from hpcsim.bmode.theory import Theory, compute_theory
 from hpcsim.engine.arrays import cached
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import did_you_mean, plain
+from hpcsim.engine.product import recorded
 
 if TYPE_CHECKING:
     from hpcsim.engine.lesson import Lesson
@@ -36,6 +38,20 @@ class BModeStudy:
         self.job, self.observatory, self.sets = job, Observatory(job), sky_sets(job)
         self._reducers: dict[str, Reducer] = {}
 
+    @staticmethod
+    def as_stored(job: BModeJob, record: Mapping[str, Any]) -> BModeJob:
+        """Format 1 left out a table's last channel if its row held the word total. That channel stays out."""
+        if record.get("format_version") != 1 or job.instrument.file is None:
+            return job
+        labels = read_instrument(job.instrument.file.path).labels
+        lost = [
+            label
+            for label in labels
+            if f"instrument.{label}" not in record and label not in job.instrument.drop
+        ]
+        instrument = job.instrument.model_copy(update={"drop": job.instrument.drop + lost})
+        return job.model_copy(update={"instrument": instrument}) if len(lost) == 1 else job
+
     @cached_property
     def theory(self) -> Theory:
         cosmology, lmax = plain(self.job.cosmology), self.job.sky.lmax
@@ -47,6 +63,17 @@ class BModeStudy:
     def check_files(self) -> None:
         if self.job.mask.file:
             _ = self.observatory.mask_weights
+        if unknown := [
+            name for name in self.observatory.unused_columns if name not in self.job.instrument.ignore
+        ]:
+            raise UserError(
+                f"The instrument table has the columns {', '.join(map(repr, unknown))}, which the simulations "
+                "cannot model. Remove them, or accept that by listing them in instrument.ignore."
+            )
+
+    def preparation_bytes(self) -> int:
+        presets = {preset for sky_set in self.sets.values() for preset in sky_set.presets}
+        return max((peak_bytes(preset, self.job.sky.pysm_nside) for preset in presets), default=0)
 
     def prepare(self, group: str) -> dict[str, str]:
         sky, sky_set, checksums = self.job.sky, self.sets[group], dict[str, str]()
@@ -107,8 +134,9 @@ class BModeStudy:
     def models(self) -> dict[str, dict[str, Any]]:
         training = self.job.training
         own = {
-            "paper": plain(training.paper) | {"max_epochs": training.max_epochs},
-            "robust": plain(training.robust) | {"epochs": min(training.robust.epochs, training.max_epochs)},
+            "paper": recorded(training.paper) | {"max_epochs": training.max_epochs},
+            "robust": recorded(training.robust)
+            | {"epochs": min(training.robust.epochs, training.max_epochs)},
         }
         return {name: own[name] | {"training.seed": training.seed} for name in training.estimators}
 

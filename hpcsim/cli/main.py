@@ -148,6 +148,7 @@ def export(
     group: Annotated[str, Option(help="train, evaluation, or another group of sims.zarr.")] = "train",
     foreground: Annotated[str | None, Option(help="Which one, in the group evaluation.")] = None,
     nside: Annotated[int | None, Option(help="Of the files.", show_default="twice the run's")] = None,
+    redo: Annotated[bool, Option("--redo", help="Discard an earlier export in FITS_DIR.")] = False,
 ) -> None:
     """Write one simulated B-mode sky as a FITS file for each channel."""
     from hpcsim.bmode.export import export_sky
@@ -160,7 +161,8 @@ def export(
     run.refuse_stale("Restore its job.toml.")
     run.require("reduce")
     skies = run.study.skies(group, run.sims)
-    print(f"{len(export_sky(skies, realization, out, foreground=foreground, nside=nside))} files in {out}")
+    files = export_sky(skies, realization, out, foreground=foreground, nside=nside, redo=redo)
+    print(f"{len(files)} files in {out}")
 
 
 @app.command()

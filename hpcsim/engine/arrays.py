@@ -13,6 +13,7 @@ from safetensors.numpy import save
 from hpcsim.engine.files import cache_folder, write_atomic
 
 Arrays = dict[str, np.ndarray]
+_UNSAVED: dict[Path, Arrays] = {}  # what a read-only or full cache could not take
 
 
 def _checksum(arrays: Mapping[str, np.ndarray], notes: Any) -> str:
@@ -37,7 +38,7 @@ def load_arrays(path: Path) -> tuple[Arrays, Any] | None:
             header = json.loads((file.metadata() or {})["hpcsim"])
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         return (arrays, header["notes"]) if header["sha256"] == _checksum(arrays, header["notes"]) else None
-    except (FileNotFoundError, SafetensorError, KeyError, ValueError):
+    except (OSError, SafetensorError, KeyError, ValueError):
         return None
 
 
@@ -47,6 +48,11 @@ def cached(name: str, key: Any, compute: Callable[[], Arrays]) -> Arrays:
     path = cache_folder() / f"{name}-{digest}.safetensors"
     if found := load_arrays(path):
         return found[0]
+    if path in _UNSAVED:
+        return _UNSAVED[path]
     arrays = compute()
-    save_arrays(path, arrays, key)
+    try:
+        save_arrays(path, arrays, key)
+    except OSError:
+        _UNSAVED[path] = arrays
     return arrays

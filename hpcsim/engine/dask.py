@@ -12,7 +12,7 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import dask
@@ -29,6 +29,7 @@ from hpcsim.engine.store import Chunk
 
 LOOPBACK = "127.0.0.1"
 MAX_RESTARTS = 3
+_SCRATCH = "records/dask"
 _CONFIG = {
     "distributed.admin.tick.interval": "500ms",  # the default costs a few percent of each core
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -46,15 +47,23 @@ def security(folder: Path) -> Security:
 
 @contextmanager
 def _keys(folder: Path) -> Iterator[None]:
-    shutil.rmtree(folder / "dask", ignore_errors=True)
-    (folder / "dask").mkdir(mode=0o700)
+    def tidy() -> None:
+        shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+        for name in ("key.pem", "certificate.pem", "scheduler.json"):
+            (folder / "dask" / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            (folder / "dask").rmdir()
+
+    tidy()
     try:
+        for name in ("dask", _SCRATCH):
+            (folder / name).mkdir(mode=0o700, exist_ok=True)
         fresh = Security.temporary()
         write_atomic(folder / "dask" / "key.pem", fresh.tls_client_key, mode=0o600)
         write_atomic(folder / "dask" / "certificate.pem", fresh.tls_client_cert, mode=0o600)
         yield
     finally:
-        shutil.rmtree(folder / "dask", ignore_errors=True)
+        tidy()
 
 
 def work(run: Run) -> None:
@@ -79,7 +88,7 @@ def work(run: Run) -> None:
         async with worker:
             await worker.finished()
 
-    with dask.config.set(_CONFIG), tempfile.TemporaryDirectory(dir=run.folder / "dask") as scratch:
+    with dask.config.set(_CONFIG), tempfile.TemporaryDirectory(dir=run.folder / _SCRATCH) as scratch:
         asyncio.run(serve(scratch))
 
 

@@ -13,6 +13,10 @@ def explain(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "The disk is full. Free some space and repeat the command: finished work is kept."
+    if isinstance(error, OSError) and error.errno == errno.EFBIG:
+        return "A file is larger than this process may write. Raise ulimit -f, and repeat the command."
+    if isinstance(error, MemoryError):
+        return "The memory ran out. hpcsim plan tells what a job needs."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     return None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 PACKAGE = Path(__file__).resolve().parent.parent
-PARTIAL = ".partial"
+PARTIALS = f"*.{'[0-9a-f]' * 32}.partial"  # what a kill leaves of our writes, and of Zarr's
 LARGE_BYTES = 10_000_000
 
 
@@ -27,7 +27,7 @@ def cache_folder() -> Path:
 
 def write_atomic(path: Path, content: bytes | str, *, mode: int = 0o666) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
@@ -44,7 +44,7 @@ def read_json(path: Path) -> Any:
     """What the file holds, or None if it is absent or was cut short."""
     try:
         return json.loads(path.read_bytes())
-    except (FileNotFoundError, IsADirectoryError, ValueError):
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
         return None
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 
-from hpcsim.engine.errors import explain
+from hpcsim.engine.errors import UserError, explain
 from hpcsim.engine.files import read_json, write_json
 
 SECONDS_BETWEEN_LINES = 10
@@ -24,6 +24,15 @@ def log_path(folder: Path, stage: str) -> Path:
 
 def read_state(folder: Path, stage: str) -> dict[str, Any]:
     return read_json(folder / "records" / f"{stage}.json") or {}
+
+
+def note_preparation(folder: Path, error: UserError | None) -> None:
+    """Preparing comes before the first attempt at simulate, and `status` shows its failure there."""
+    if error:
+        with suppress(UserError), Journal(folder, "simulate"):
+            raise error
+    elif read_state(folder, "simulate").get("state") == "failed":
+        (folder / "records" / "simulate.json").unlink()
 
 
 class Journal:

@@ -1,20 +1,20 @@
-"""One command at a time in a run folder. The kernel drops the lock when its holder dies."""
+"""One command at a time in a folder. The kernel drops the lock when its holder dies."""
 
 import fcntl
 import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from hpcsim.engine.errors import UserError
 
-LOCK = "records/hpcsim.lock"
+RUN_LOCK = "records/hpcsim.lock"
 
 
-def _take(file: IO[str], kind: int) -> bool:
+def _take(file: IO[bytes], kind: int) -> bool:
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -27,31 +27,24 @@ def _take(file: IO[str], kind: int) -> bool:
 
 
 def is_locked(folder: Path) -> bool:
-    if not (folder / LOCK).exists():
+    if not (folder / RUN_LOCK).exists():
         return False
-    with (folder / LOCK).open() as file:
+    with (folder / RUN_LOCK).open("rb") as file:
         return not _take(file, fcntl.LOCK_SH)
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Lock a folder that is new, empty or a run folder already."""
-    lock = folder / LOCK
-    if folder.exists() and not (lock.exists() or (lock.parent / "sims").is_dir()):  # users delete locks
-        if not folder.is_dir():
-            raise UserError(f"{folder} is a file. Give --out a new or empty folder.")
-        if other := next((path for path in folder.rglob("*") if path != lock.parent), None):
-            raise UserError(
-                f"{folder} is no hpcsim run, and holds {other.name}. Give --out a new or empty folder."
-            )
+def held(lock: Path, folder: Path) -> Iterator[None]:
+    """Hold the lock of a folder. Its holder may delete it, and whoever waited for it then is refused."""
     lock.parent.mkdir(parents=True, exist_ok=True)
-    with lock.open("a+") as file:
+    with lock.open("ab+", buffering=0) as file:
         deadline = time.monotonic() + 0.5  # `hpcsim status` holds the lock for an instant
-        while not _take(file, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                raise UserError(f"{folder} is in use by {lock.read_text()}. Wait for it, or stop it.")
+        while not (taken := _take(file, fcntl.LOCK_EX)) and time.monotonic() < deadline:
             time.sleep(0.05)
+        if not taken or os.fstat(file.fileno()).st_nlink == 0:
+            holder = os.pread(file.fileno(), 200, 0).decode() or "another command"
+            raise UserError(f"{folder} is in use by {holder}. Wait for it, or stop it.")
         file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}")
-        file.flush()
+        with suppress(OSError):  # a full disk is for the work to report, which then tidies up
+            file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
         yield

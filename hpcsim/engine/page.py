@@ -38,9 +38,17 @@ class Page:
     title: str
     headline: str  # the result in a sentence or two; the command prints it too
     sections: Sequence[Section]
+    assumptions: Sequence[str] = ()  # what the numbers take for granted
+    cautions: Sequence[str] = ()  # what in these data gives reason for doubt
     metrics: pd.DataFrame | None = None  # written as metrics.csv
     result: Mapping[str, Any] | None = None  # written as result.json
     attachments: Mapping[str, bytes] = field(default_factory=dict)  # other files, by name
+
+    @property
+    def lines(self) -> list[str]:
+        """What a terminal shows."""
+        assumed = [f"Assumption: {text}" for text in self.assumptions]
+        return [self.headline, *(f"Caution: {text}" for text in self.cautions), *assumed]
 
 
 def _cell(value: object) -> str:
@@ -69,7 +77,8 @@ def write_page(page: Page, folder: Path, *, appendix: Mapping[str, str]) -> Path
     if page.metrics is not None:
         write_atomic(folder / "metrics.csv", page.metrics.to_csv(index=False))
     if page.result is not None:
-        write_json(folder / "result.json", page.result)
+        notes = {"assumptions": list(page.assumptions), "cautions": list(page.cautions)}
+        write_json(folder / "result.json", {**page.result, **notes})
     for name, content in page.attachments.items():
         write_atomic(folder / name, content)
     environment = jinja2.Environment(loader=jinja2.PackageLoader("hpcsim.engine", "."), autoescape=True)

@@ -34,10 +34,24 @@ def _commit() -> str | None:
 
 
 def read(folder: Path) -> dict[str, Any]:
-    found = read_json(folder / "provenance.json") or {}
+    found = read_json(folder / "provenance.json")
+    found = found if isinstance(found, dict) else {}
     if found.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise UserError(f"{folder} has the format {found['format_version']}, from a newer hpcsim. Upgrade.")
     return found
+
+
+def is_run(folder: Path) -> bool:
+    """By the mark that is written before all else, or by the record that format 1 wrote first."""
+    marks = {"provenance.json": "stream_version", "records/sims/train/settings.json": "streams"}
+    return any(
+        isinstance(found := read_json(folder / name), dict) and key in found for name, key in marks.items()
+    )
+
+
+def stamp(folder: Path) -> None:
+    versions = {"format_version": FORMAT_VERSION, "stream_version": STREAM_VERSION}
+    write_json(folder / "provenance.json", read(folder) | versions)
 
 
 def note_stage(folder: Path, stage: str) -> None:
@@ -50,7 +64,6 @@ def note_stage(folder: Path, stage: str) -> None:
         **{name: version(name) for name in LIBRARIES.split()},
     }
     found = read(folder)
-    found.update(format_version=FORMAT_VERSION, stream_version=STREAM_VERSION)
     used = found.setdefault("software", {}).setdefault(stage, [])
     if software not in used:
         used.append(software)
@@ -58,9 +71,9 @@ def note_stage(folder: Path, stage: str) -> None:
 
 
 def changed_inputs(folder: Path, group: str, checksums: Mapping[str, str]) -> list[str]:
-    """The outside files that differ from those that a group was simulated with."""
-    known = read(folder).get("inputs", {}).get(group, {})
-    return [name for name, checksum in checksums.items() if known.get(name, checksum) != checksum]
+    """The outside files, and ways of using them, that differ from those that a group was simulated with."""
+    known = read(folder).get("inputs", {}).get(group, checksums)
+    return [name for name, checksum in checksums.items() if known.get(name) != checksum]
 
 
 def note_inputs(folder: Path, inputs: Mapping[str, Mapping[str, str]]) -> None:

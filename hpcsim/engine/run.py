@@ -1,40 +1,32 @@
 """A run folder: what a job stores there, and what of that is finished or stale."""
 
-import json
-import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import tomli_w
 
-from hpcsim.engine import provenance
+from hpcsim.engine import jobfile, provenance
 from hpcsim.engine.arrays import load_arrays
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.files import write_atomic
-from hpcsim.engine.job import Job, input_files, plain
+from hpcsim.engine.files import PARTIALS
+from hpcsim.engine.job import Job, read_toml
+from hpcsim.engine.journal import note_preparation
 from hpcsim.engine.lesson import Model
-from hpcsim.engine.product import Product
-from hpcsim.engine.store import FORMAT_VERSION, Store
+from hpcsim.engine.lock import RUN_LOCK, held
+from hpcsim.engine.migrations import migrate
+from hpcsim.engine.outputs import replacing
+from hpcsim.engine.product import Product, flat
+from hpcsim.engine.store import Store
 from hpcsim.engine.streams import STREAM_VERSION
-from hpcsim.engine.study import Study
+from hpcsim.engine.study import Group, Study
 
 STAGES = ("simulate", "reduce", "train", "report")
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", json.loads(json.dumps(value))
-
-
 class Run:
-    """A job in a folder. Making one reads and writes nothing."""
+    """A job in a folder. Making one writes nothing."""
 
     def __init__(self, folder: Path, job: Job, study: Study) -> None:
         self.folder, self.job, self.study = folder.absolute(), job, study
@@ -43,15 +35,17 @@ class Run:
 
     @cached_property
     def sims(self) -> Store:
-        groups = self.study.simulated()
-        return Store(self.folder / "sims.zarr", self.records / "sims", groups, self._simulate)
+        return Store(self.folder / "sims.zarr", self.records / "sims", self._groups("sims"), self._simulate)
+
+    def _groups(self, store: str) -> list[Group]:
+        return [product.layout for product in self.products.values() if product.records.parent.name == store]
 
     def _simulate(self, group: str, axis: str, rows: range) -> Mapping[str, np.ndarray]:
         """Any process may make a damaged chunk again, long after the rest, so each checks the outside files."""
         if group not in self._checked:
             if changed := provenance.changed_inputs(self.folder, group, self.study.prepare(group)):
                 raise UserError(
-                    f"{changed[0]} differs from the file that {self.folder} was simulated with. "
+                    f"{changed[0]} differs from what {self.folder} was simulated with. "
                     "Restore it, or repeat hpcsim run with --redo."
                 )
             self._checked.add(group)
@@ -62,7 +56,7 @@ class Run:
         return Store(
             self.folder / "reduced.zarr",
             self.records / "reduced",
-            self.study.reduced(),
+            self._groups("reduced"),
             lambda group, axis, rows: self.study.reduce(group, axis, rows, self.sims),
         )
 
@@ -85,17 +79,16 @@ class Run:
     @cached_property
     def products(self) -> dict[str, Product]:
         products = {}
-        inherited: dict[str, dict[str, Any]] = {}
-        versions = {"study": self.job.study, "format_version": FORMAT_VERSION, "streams": STREAM_VERSION}
-        for store in (self.sims, self.reduced):
-            for name, group in store.groups.items():
-                inherited[name] = inherited.get(name, versions) | dict(_flat(group.settings))
-                layout = {table.axis: asdict(table) for table in group.tables}
-                settings = inherited[name] | dict(_flat(layout, "layout."))
-                title = f"{store.path.name}/{name}"
-                products[title] = Product(title, name, settings, store.path / name, store.records / name)
+        inherited: dict[str, dict[str, object]] = {}
+        versions = {"study": self.job.study, "streams": STREAM_VERSION}
+        for store, groups in (("sims", self.study.simulated()), ("reduced", self.study.reduced())):
+            for group in groups:
+                name, title = group.name, f"{store}.zarr/{group.name}"
+                inherited[name] = inherited.get(name, versions) | dict(flat(group.settings))
+                records = self.records / store / name
+                products[title] = Product(title, name, inherited[name], self.folder / title, records, group)
         for name, own in self.study.models().items():
-            settings = inherited["train"] | {f"{name}: {key}": value for key, value in _flat(own)}
+            settings = inherited["train"] | {f"{name}: {key}": value for key, value in flat(own)}
             title = f"models/{name}"
             products[title] = Product(
                 title, "train", settings, self.model_path(name), self.model_records(name)
@@ -114,27 +107,33 @@ class Run:
                 f"This affects {', '.join(product.name for product in stale)}. {fix}"
             )
 
-    def write_job(self, name: str) -> None:
-        """The job with every default filled in, and copies of the files that it names."""
-        for file in input_files(self.job):
-            if file.path != self.folder / file.stored:
-                write_atomic(self.folder / file.stored, file.path.read_bytes())
-        write_atomic(self.folder / name, self._job_text)
-
-    @property
-    def _job_text(self) -> bytes:
-        return tomli_w.dumps(plain(self.job)).encode()
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Lock a folder that is new, empty or a run already, and bring it to today's format."""
+        folder, lock = self.folder, self.folder / RUN_LOCK
+        provenance.read(folder)
+        if folder.exists() and not provenance.is_run(folder):
+            if not folder.is_dir():
+                raise UserError(f"{folder} is a file. Give --out a new or empty folder.")
+            found = (path for path in folder.rglob("*") if not path.match(PARTIALS))
+            if other := next((path for path in found if path not in (lock, lock.parent)), None):
+                raise UserError(
+                    f"{folder} is no hpcsim run, and holds {other.name}. Give --out a new or empty folder."
+                )
+        with held(lock, folder):
+            migrate(folder)
+            yield
 
     def _fetch_inputs(self) -> dict[str, dict[str, str]]:
         """The checksums of each group's outside files. A finished group can do without the files."""
         inputs = {}
-        if self.sims.count_finished() < len(self.sims.chunks()):
+        if pending := {group for group, _, _ in self.sims.pending()} | set(self.stale_groups(self.sims)):
             print("Preparing the simulations, which is slower the first time.", flush=True)
         for group in self.sims.groups:
             try:
                 inputs[group] = self.study.prepare(group)
             except UserError:
-                if group in self.stale_groups(self.sims) or any(c[0] == group for c in self.sims.pending()):
+                if group in pending:
                     raise
         return inputs
 
@@ -147,20 +146,33 @@ class Run:
         if not redo:
             self.refuse_stale(fix)
         self.study.check_files()
-        inputs = self._fetch_inputs() if fetch else {}
+        path = self.folder / "job.toml"
+        if not path.exists() and not any(product.has_work for product in self.products.values()):
+            jobfile.write_job(path, self.job)  # with nothing to lose, so that `status` can show a failure
+        elif path.exists():
+            read_toml(path)  # one that a user left broken is not written over
+        is_same_job, inputs = jobfile.holds(path, self.job), {}
+        if fetch:
+            try:
+                inputs = self._fetch_inputs()
+            except UserError as error:
+                if is_same_job:
+                    note_preparation(self.folder, error)
+                raise
+            note_preparation(self.folder, None)
         changed = {group: provenance.changed_inputs(self.folder, group, inputs[group]) for group in inputs}
         stale = [p for p in self.products.values() if p.is_stale or changed.get(p.group)]
         if not redo and (lost := [product for product in stale if product.has_work]):
             raise UserError(
-                f"{changed[lost[0].group][0]} differs from the file that {self.folder} was simulated with. "
+                f"{changed[lost[0].group][0]} differs from what {self.folder} was simulated with. "
                 f"This affects {', '.join(product.name for product in lost)}. {fix}"
             )
-        path = self.folder / "job.toml"
-        if stale or not path.exists() or path.read_bytes() != self._job_text:
-            shutil.rmtree(self.folder / "report", ignore_errors=True)  # it describes another job
-        self.write_job(path.name)
-        for product in stale:
-            product.reset()
+        if (stale or not is_same_job) and (self.folder / "report").exists():
+            with replacing(self.folder / "report", "report"):
+                pass  # with nothing, since it describes another job
+        jobfile.write_job(path, self.job)
+        for product in self.products.values():
+            product.reset() if product in stale else product.note()
         provenance.note_inputs(self.folder, inputs)
 
     def require(self, stage: str) -> None:

@@ -9,7 +9,7 @@ from hpcsim.engine.errors import UserError
 from hpcsim.engine.files import read_json
 from hpcsim.engine.journal import Journal
 from hpcsim.engine.launch import Ranks, Resources, refuse_outer_launcher
-from hpcsim.engine.lock import claim
+from hpcsim.engine.outputs import replacing
 from hpcsim.engine.page import Page, write_page
 from hpcsim.engine.plan import check_disk
 from hpcsim.engine.run import Run
@@ -26,7 +26,6 @@ def _supervise(ranks: Ranks, show_progress: Callable[[], None], left: Callable[[
 
 
 def _simulate(run: Run, resources: Resources, journal: Journal) -> None:
-    check_disk(run)
     run.sims.create()
     total, left = len(run.sims.chunks()), len(run.sims.pending())
     size = min(resources.ranks, left)
@@ -88,8 +87,10 @@ def _report(run: Run, resources: Resources, journal: Journal) -> None:
     torch.set_num_threads(1)
     with threadpool_limits(1):  # the scores must not depend on the number of cores
         page = run.study.report(run)
-    journal.say(page.headline)
-    journal.say(str(publish(run, page, run.folder / "report")))
+    with replacing(run.folder / "report", "report") as staged:
+        publish(run, page, staged)
+    for line in (*page.lines, str(run.folder / "report" / "index.html")):
+        journal.say(line)
 
 
 def is_finished(run: Run, stage: str) -> bool:
@@ -102,10 +103,9 @@ def execute(run: Run, stages: Sequence[str], resources: Resources, *, redo: bool
     """Do what is left of these stages. The report is always written anew."""
     refuse_outer_launcher()
     refuse_if_queued(run.folder)
-    provenance.read(run.folder)
-    with claim(run.folder):
-        if redo:
-            check_disk(run)  # while the old work is still there
+    if redo or "simulate" in stages:
+        check_disk(run)  # before any slow preparation, and while the old work is still there
+    with run.claimed():
         run.adopt(redo=redo, fetch="simulate" in stages)
         for stage in stages:
             if stage != "report" and is_finished(run, stage):
@@ -120,7 +120,7 @@ def execute(run: Run, stages: Sequence[str], resources: Resources, *, redo: bool
 def verify(run: Run) -> None:
     """Check every stored byte of a simulated and reduced run, and mend what is damaged."""
     refuse_if_queued(run.folder)
-    with claim(run.folder):
+    with run.claimed():
         run.refuse_stale("Restore its job.toml.")
         check_disk(run)
         for store in (run.sims, run.reduced):

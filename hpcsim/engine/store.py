@@ -18,14 +18,14 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.files import PARTIAL, read_json, uncache, write_json
+from hpcsim.engine.files import PARTIALS, read_json, uncache, write_json
 from hpcsim.engine.streams import STREAM_VERSION
 from hpcsim.engine.study import Group, Table, Variable
 
 if TYPE_CHECKING:
     import zarr
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Chunk = tuple[str, str, int]  # group, first axis of the table, index
 Maker = Callable[[str, str, range], Mapping[str, np.ndarray]]
@@ -68,6 +68,16 @@ class Store:
         """Chunks that were never finished, or whose files are gone, cut or replaced."""
         return [chunk for chunk in self.chunks() if not self.is_finished(chunk)]
 
+    def finished(self) -> list[Chunk]:
+        """The others. They are found from the records, so a vast job that has not begun costs nothing."""
+        found = [
+            (group.name, table.axis, int(record.stem.rpartition("-")[2]))
+            for group in self.groups.values()
+            for table in group.tables
+            for record in (self.records / group.name).glob(f"{table.axis}-*.chunk")
+        ]
+        return [chunk for chunk in found if self.is_finished(chunk)]
+
     def count_finished(self) -> int:
         """A quick count, from the records alone."""
         return sum(1 for group in self.groups for _ in (self.records / group).glob("*.chunk"))
@@ -81,7 +91,7 @@ class Store:
         """Write the metadata, keeping every finished chunk. One process does this, before any other writes."""
         import zarr
 
-        for partial in self.path.rglob(f"*{PARTIAL}"):
+        for partial in self.path.rglob(PARTIALS):
             partial.unlink()
         for chunk in self.pending():
             self._record(chunk).unlink(missing_ok=True)
@@ -203,6 +213,6 @@ class Store:
     def is_finished(self, chunk: Chunk) -> bool:
         record = read_json(self._record(chunk))
         try:
-            return record is not None and record == self._seals(chunk)
+            return record is not None and self._seals(chunk).items() <= record.items()
         except FileNotFoundError:
             return False

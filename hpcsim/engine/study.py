@@ -29,7 +29,8 @@ class Variable:
 class Table:
     """Arrays that share their first axis, made and stored `chunk` rows at a time.
 
-    A chunk is the unit of work and of resuming, so `chunk` depends on the job alone, never on the ranks.
+    A chunk is the unit of work and of resuming. `chunk` is for new work: stored work keeps its own, so the
+    values must not depend on it.
     """
 
     axis: str
@@ -45,6 +46,11 @@ class Table:
     def row_bytes(self) -> int:
         return sum(math.prod(v.axes.values()) * np.dtype(v.dtype).itemsize for v in self.variables.values())
 
+    @property
+    def chunk_bytes(self) -> int:
+        """Zarr pads the last chunk of an array to the full size."""
+        return self.row_bytes * min(self.chunk, self.length)
+
     def rows(self, index: int) -> range:
         return range(index * self.chunk, min((index + 1) * self.chunk, self.length))
 
@@ -53,7 +59,8 @@ class Table:
 class Group:
     """A group of a store, such as `train`. Its tables have different axes.
 
-    `settings` (for JSON) is all that the content depends on; when it changes, the group is stale.
+    `settings` is all that the values depend on; when it changes, the group is stale. It holds what JSON
+    can, and sections of the job as `recorded` gives them. A job may ask for fewer variables than are stored.
     A reduced group also depends on the simulated group of its name, which the engine adds.
     `labels` are coordinates for xarray, by axis.
     """
@@ -90,11 +97,18 @@ class Study(Protocol):
 
     def __init__(self, job: Any) -> None: ...
 
+    @staticmethod
+    def as_stored(job: Any, record: Mapping[str, Any]) -> Any:
+        """A stored job that means today what it meant to the release that wrote the record of `train`."""
+
     def check_files(self) -> None:
         """Read the files that the job names, so that a bad one is refused before any work is discarded."""
 
     def prepare(self, group: str) -> dict[str, str]:
         """Fetch and cache what simulating a group needs. Returns the SHA-256 of each outside file, by name."""
+
+    def preparation_bytes(self) -> int:
+        """The memory that `prepare` may take."""
 
     def simulated(self) -> list[Group]: ...
 
@@ -113,7 +127,7 @@ class Study(Protocol):
         """The settings of each network to train, by name. The engine adds those of the group `train`."""
 
     def lesson(self, model: str, reduced: Reader) -> Lesson:
-        """The untrained network and its data, from the group `train`. torch is seeded with 0."""
+        """The untrained network and its data, from the group `train`. torch is seeded by the job."""
 
     def report(self, results: Results) -> Page:
         """The report, with its `metrics`."""

@@ -1,8 +1,7 @@
 """`hpcsim submit`: from a job on a login node to a chain of batch jobs."""
 
-from hpcsim.engine import horovod, provenance, slurm
+from hpcsim.engine import horovod, jobfile, slurm
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.lock import claim
 from hpcsim.engine.plan import check_disk
 from hpcsim.engine.run import STAGES, Run
 from hpcsim.engine.site import Site
@@ -16,7 +15,7 @@ def _dry_run(run: Run, site: Site) -> list[str]:
     )
     if not (run.folder / "job.toml").exists():
         run.adopt(redo=False)
-    run.write_job("dry-run.toml")
+    jobfile.write_job(run.folder / "dry-run.toml", run.job)
     return [str(slurm.write_script(run.folder, "dry-run.toml", site, stage)) for stage in STAGES]
 
 
@@ -24,16 +23,16 @@ def submit(run: Run, site: Site, *, dry_run: bool, redo: bool) -> list[str]:
     """Write every stage's script and submit those that have work left. Returns lines for the user."""
     slurm.check_path(run.folder)
     slurm.refuse_if_queued(run.folder)
-    provenance.read(run.folder)
     if site.train.tasks > 1 and not dry_run and not horovod.is_built():
         raise UserError(
             f"train.tasks = {site.train.tasks} needs Horovod, which is not built for this torch. "
             "Run hpcsim build-horovod, or give the train stage one task."
         )
-    with claim(run.folder):
+    if not dry_run:
+        check_disk(run)
+    with run.claimed():
         if dry_run:
             return _dry_run(run, site)
-        check_disk(run)
         run.adopt(redo=redo, fetch=True)  # compute nodes have no network
         scripts = {stage: slurm.write_script(run.folder, "job.toml", site, stage) for stage in STAGES}
         left = [stage for stage in STAGES if stage == "report" or not is_finished(run, stage)]

@@ -114,7 +114,7 @@ class Trainer:
 
 
 def _train(run: Run, name: str, team: Team, device: torch.device) -> None:
-    torch.manual_seed(0)
+    torch.manual_seed(run.job.seed % 2**63)
     trainer = Trainer(run.study.lesson(name, run.reduced), team, device)
     checkpoint = run.model_records(name) / "checkpoint.safetensors"
     trainer.resume(checkpoint)
@@ -129,7 +129,7 @@ def _train(run: Run, name: str, team: Team, device: torch.device) -> None:
             losses = ", ".join(f"{key} {values[-1]:.5f}" for key, values in trainer.losses.items())
             print(f"{name}: epoch {trainer.epochs}, {losses}")
     if team.rank == 0:
-        notes = trainer.losses | {"settings": run.products[f"models/{name}"].settings}
+        notes = trainer.losses | {"settings": run.products[f"models/{name}"].values}
         save_arrays(run.model_path(name), trainer.best_model().state, notes)
         checkpoint.unlink()
 

@@ -72,7 +72,7 @@ class SignalSettings(Settings):
 
 class ForegroundSettings(Settings):
     model: Literal["log-polynomial", "five-term"] = "log-polynomial"
-    order: int = Field(default=3, ge=0)
+    order: int = Field(default=3, ge=0, le=100)
     ranges: dict[str, Range] = {}
 
     def build(self) -> Foreground:
@@ -112,12 +112,12 @@ class NoiseSettings(Settings):
 
 
 class Simulation(Settings):
-    realizations: int = Field(default=30000, ge=20)
+    realizations: int = Field(default=30000, ge=20, le=100_000_000)
     storage: Storage = "seeds"
 
 
 class Evaluation(Settings):
-    realizations: int = Field(default=3000, ge=1)
+    realizations: int = Field(default=3000, ge=1, le=1_000_000)
     other_hours: list[Annotated[float, Field(gt=0)]] = []
     starts: int = Field(default=48, ge=1, le=1024)
     particles: int = Field(default=384, ge=32, le=8192)
@@ -129,9 +129,9 @@ class Training(Settings):
     batch_size: int = Field(default=256, ge=1)
     learning_rate: float = Field(default=4e-3, gt=0)
     validation_share: float = Field(default=0.05, gt=0, le=0.5)
-    width: int = Field(default=128, ge=1)
-    layers: int = Field(default=3, ge=1)
-    components: int = Field(default=6, ge=1)
+    width: int = Field(default=128, ge=1, le=16384)
+    layers: int = Field(default=3, ge=1, le=1000)
+    components: int = Field(default=6, ge=1, le=1000)
 
 
 class Global21Job(Job):

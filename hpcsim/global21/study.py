@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from hpcsim.engine.job import Job, by_content, plain
+from hpcsim.engine.job import Job
+from hpcsim.engine.product import recorded
 from hpcsim.engine.study import Group, Reader, Results, Table, Variable
 from hpcsim.global21.cases import job_cases, job_grid
 from hpcsim.global21.likelihood import FEATURES, compress
@@ -35,6 +36,10 @@ class Global21Study:
         self.names = max((case.experiment.names for case in self.cases["train"]), key=len)
         self.channels = int(self.grid.used.sum())
 
+    @staticmethod
+    def as_stored(job: Global21Job, record: Mapping[str, Any]) -> Global21Job:
+        return job
+
     @cached_property
     def modes(self) -> SignalModes:
         return signal_modes(self.cases["train"][0].experiment)
@@ -44,6 +49,9 @@ class Global21Study:
 
     def prepare(self, group: str) -> dict[str, str]:
         return {}
+
+    def preparation_bytes(self) -> int:
+        return 0
 
     def simulated(self) -> list[Group]:
         stored = ["spectrum"] if self.job.simulation.storage == "maps" else []
@@ -78,7 +86,7 @@ class Global21Study:
         return "fit-foregrounds" if self._reduced_variable(group) == "features" else "gather-spectra"
 
     def models(self) -> Mapping[str, Mapping[str, Any]]:
-        settings = plain(self.job.training)
+        settings = recorded(self.job.training)
         models = {case.model: settings for case in self.cases["train"]}
         for name, (_, epochs) in self.shorter_trainings().items():
             models[name] = settings | {"max_epochs": epochs}
@@ -147,6 +155,6 @@ class Global21Study:
         if "spectrum" in stored:
             labels["channel"] = self.grid.frequency_mhz[self.grid.used].tolist()
         unrelated = {"simulation", "evaluation", "training"} | (set() if job.channels.file else {"columns"})
-        settings = by_content(job, without=unrelated)
+        settings = recorded(job, without=unrelated)
         settings |= {"realizations": length, "storage": job.simulation.storage, "cases": labels["case"]}
         return Group(group, settings, [table], labels)

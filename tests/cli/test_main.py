@@ -84,3 +84,28 @@ def test_a_run_from_a_newer_release_is_refused(hpcsim, copy):
     folder = copy()
     (folder / "provenance.json").write_text('{"format_version": 99}')
     assert "newer hpcsim" in hpcsim("run", JOB, "--out", folder, check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("job", "count", "message"),
+    [("global21-robust", 10**12, "less than or equal to 100000000"), ("bmode-paper", 10**8, "TB more")],
+)
+def test_a_vast_job_is_refused_before_anything_is_prepared(hpcsim, tmp_path, job, count, message):
+    done = hpcsim(
+        "run", job, "--out", tmp_path / "run", "--set", f"simulation.realizations={count}", check=False
+    )
+    assert message in done.stderr and not done.stdout and not (tmp_path / "run").exists()
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(hpcsim, small_disk, tmp_path_factory):
+    subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
+    out, env = tmp_path_factory.mktemp("uncached"), {"HPCSIM_CACHE": str(small_disk / "cache")}
+    hpcsim("simulate", JOB, "--out", out, "--ranks", 1, "--set", "simulation.storage=seeds", env=env)
+    assert "simulate done" in hpcsim("status", out).stdout
+
+
+def test_status_shows_a_failed_fetch(hpcsim, tmp_path):
+    options = ["--out", tmp_path / "run", "--set", "evaluation.foregrounds=[d1]"]
+    hpcsim("run", JOB, *options, env={"PYSM_LOCAL_DATA": str(tmp_path / "none")}, check=False)
+    status = hpcsim("status", tmp_path / "run").stdout
+    assert "simulate failed" in status and "cause: PySM needs the template" in status

@@ -87,16 +87,6 @@ def test_an_exception_on_one_rank_ends_the_job_with_its_cause(hpcsim, copy, stag
     assert f"{stage:9}failed" in status and "Is a directory" in status and f"logs/{stage}.log" in status
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=100m", "none", tmp_path], capture_output=True
-    ).returncode:
-        pytest.skip("mounting a small disk needs root")
-    yield tmp_path
-    subprocess.run(["umount", tmp_path], check=True)
-
-
 def test_a_full_disk_is_foreseen_or_reported_and_costs_no_finished_work(hpcsim, unbroken, small_disk):
     folder = small_disk / "run"
 

@@ -43,7 +43,7 @@ def test_any_rows_read_back(store, start, count):
 
 def test_xarray_opens_it_with_names_units_and_version(store):
     found = xr.open_zarr(store.path, group="train")
-    assert (found.x.dims, found.x.units, found.format_version) == (("row", "column"), "K", 1)
+    assert (found.x.dims, found.x.units, found.format_version) == (("row", "column"), "K", 2)
     np.testing.assert_array_equal(found.x.sel(column="b"), VALUES[:, 1])
 
 

@@ -1,0 +1,172 @@
+"""Runs that a release stored, and the values that they gave then. freeze.py made them."""
+
+import io
+import json
+import signal
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import healpy as hp
+import numpy as np
+import pandas as pd
+import pytest
+from kills import checksums
+
+from hpcsim.api import open_run
+from hpcsim.studies import existing_run
+
+ARCHIVES = Path(__file__).parent / "format-1"
+FINISHED = ["bmode-maps", "bmode-seeds", "bmode-mask", "global21-robust", "global21-paper"]
+STOPPED = ["bmode-stopped-simulating", "bmode-stopped-training"]
+WORK = ["sims.zarr", "reduced.zarr"]
+
+
+@pytest.fixture
+def thawed(tmp_path):
+    def thaw(name):
+        with tarfile.open(ARCHIVES / f"{name}.tar.xz") as archive:
+            archive.extractall(tmp_path)
+        return tmp_path / name, json.loads((ARCHIVES / f"{name}.json").read_text())
+
+    return thaw
+
+
+def chunks(folder):
+    return {name: digest for name, digest in checksums(folder, WORK).items() if "/c." in name}
+
+
+def assert_close(found, expected, tolerance):
+    expected = np.array(expected, float)
+    np.testing.assert_allclose(found, expected, tolerance, tolerance * np.median(abs(expected)))
+
+
+def assert_has_its_arrays(run, expected, tolerance):
+    for name, values in expected["arrays"].items():
+        store, group, key = name.split("/")
+        flat = getattr(run, store)(group)[key].values.ravel()
+        assert_close(flat[:: -(-len(flat) // 40)], values, tolerance)
+
+
+def assert_gives_its_result(hpcsim, folder, expected, tolerance):
+    run, out = open_run(folder), folder.parent
+    if "export" in expected:
+        hpcsim("export", folder, "--realization", 1, "--out", out / "maps")
+        for name, values in expected["export"].items():
+            assert_close(hp.read_map(out / "maps" / name, (1, 2))[:, ::700], values, tolerance)
+        hpcsim("apply", folder, *out.glob("maps/*.fits"), "--out", out / "result")
+        found = json.loads((out / "result/result.json").read_text())
+        for key in ("ell", "cl", "cl_lo68", "cl_hi68", "cl_ilc"):
+            assert_close(found[key], expected["apply"][key], tolerance)
+        assert found["r"] == pytest.approx(expected["apply"]["r"], rel=tolerance)
+    elif "apply" in expected:
+        spectrum = run.reduced("evaluation").spectrum[0, 0]
+        np.savetxt(
+            out / "spectrum.txt", np.column_stack([spectrum.channel, spectrum]), header="freq[MHz] T[K]"
+        )
+        hpcsim("apply", folder, out / "spectrum.txt", "--out", out / "result")
+        found = json.loads((out / "result/result.json").read_text())
+        assert found["residual_rms_mK"] == pytest.approx(expected["apply"]["residual_rms_mK"], rel=1e-3)
+        for name, values in expected["apply"]["parameters"].items():
+            # The sampler amplifies another CPU's rounding into other draws from the same posterior.
+            assert found["parameters"][name] == pytest.approx(
+                values, abs=0.2 * (values["hi68"] - values["lo68"])
+            )
+    else:
+        assert (
+            "gives no posterior"
+            in hpcsim("apply", folder, folder / "job.toml", "--out", out / "r", check=False).stderr
+        )
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_stored_run_gives_its_values_without_a_write_and_after_its_migration(hpcsim, thawed, name):
+    folder, expected = thawed(name)
+    before, work = checksums(folder, ["."]), chunks(folder)
+    status = hpcsim("status", folder).stdout
+    assert all(f"{stage:9}done" in status for stage in ("simulate", "reduce", "train"))
+    assert_has_its_arrays(open_run(folder), expected, 0)
+    assert_gives_its_result(hpcsim, folder, expected, 1e-4)
+    assert checksums(folder, ["."]) == before
+
+    assert "damaged" not in hpcsim("verify", folder).stdout
+    assert json.loads((folder / "provenance.json").read_text())["format_version"] == 2
+    assert hpcsim("run", folder / "job.toml", "--out", folder).stdout.count("already done") == 3
+    assert chunks(folder) == work
+    assert_has_its_arrays(open_run(folder), expected, 0)
+    old = pd.read_csv(io.StringIO(expected["metrics"]))
+    old = old[
+        (old.estimator.str.contains("paper|ilc") | name.startswith("bmode")) & (old.metric != "refused")
+    ]
+    both = old.merge(open_run(folder).metrics, "left", on=list(old.columns[:-1]))
+    np.testing.assert_allclose(both.value_y, both.value_x, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_every_chunk_of_a_stored_run_can_be_made_again(thawed, name):
+    """This pins the streams, the family of Galaxies and the networks' inputs."""
+    folder, expected = thawed(name)
+    run = existing_run(folder)
+    for store in (run.sims, run.reduced):
+        for chunk in store.chunks():
+            store.make(chunk)
+    assert_has_its_arrays(open_run(folder), expected, 2e-3)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_finishes_as_it_would_have(hpcsim, thawed, name):
+    folder, expected = thawed(name)
+    kept = chunks(folder)
+    assert "killed" in hpcsim("status", folder).stdout
+    hpcsim("run", folder / "job.toml", "--out", folder, "--ranks", 1)
+    assert (
+        name.endswith("simulating") or "robust: from epoch 0" not in (folder / "logs/train.log").read_text()
+    )
+    assert kept and len(kept.items() - chunks(folder).items()) <= 1  # the chunk that was under way
+    assert_has_its_arrays(open_run(folder), expected, 2e-3)
+    assert_gives_its_result(hpcsim, folder, expected, 0.01)
+
+
+KILL_AT_WRITE = """
+import os, signal, sys
+from pathlib import Path
+from hpcsim.studies import existing_run
+run, left = existing_run(Path(sys.argv[1])), [int(sys.argv[2])]
+def count(event, arguments):
+    if event in ("os.rename", "os.remove"):
+        left[0] -= 1
+        left[0] or os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(count)
+with run.claimed():
+    pass
+"""
+
+
+def test_a_migration_survives_a_kill_at_each_write_and_keeps_a_users_files(hpcsim, thawed):
+    folder, expected = thawed("global21-robust")
+    figures = set(folder.glob("report/*.png"))
+    (folder / "report/mine.png").write_bytes(b"a figure of my own")
+    for write in range(1, 20):
+        done = subprocess.run([sys.executable, "-c", KILL_AT_WRITE, folder, str(write)])
+        assert_has_its_arrays(open_run(folder), expected, 0)
+        if done.returncode != -signal.SIGKILL:
+            break
+    assert write > 2 and done.returncode == 0
+    hpcsim("simulate", folder / "job.toml", "--out", folder, "--set", "evaluation.moves=2")
+    assert figures and [path.name for path in folder.glob("report/*")] == ["mine.png"]
+
+
+def test_a_stored_run_opens_although_its_table_is_now_read_more_strictly(thawed):
+    """Format 1 passed over unknown columns, and over a last row that held the word total."""
+    folder, expected = thawed("bmode-seeds")
+    table = next(folder.glob("inputs/*/channels.csv"))
+    header, *rows = table.read_text().split()
+    table.write_text(
+        "\n".join([f"{header},ell_knee,notes", *(f"{row},30," for row in rows), "600,5,90,30,total"])
+    )
+    run = open_run(folder)
+    assert_has_its_arrays(run, expected, 0)
+    found = run.apply_files(run.export(folder.parent / "maps", 1))
+    assert_close(found.cl, expected["apply"]["cl"], 1e-4)
+    assert any("ell_knee" in text for text in found.assumptions)
