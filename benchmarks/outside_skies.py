@@ -1,12 +1,13 @@
-"""Apply a run to FITS files made with healpy and pysm3 alone: d4s3a2, r = 0.005, nside 256, E modes included.
+"""Apply a run to skies made with healpy and pysm3 alone, at nside 256 and with E modes: clean, and with mistakes.
 
-python benchmarks/outside_skies.py RUN --pixwin HEALPY_DATA [--skies 50]
+python benchmarks/outside_skies.py RUN --pixwin HEALPY_DATA [--skies 50] [clean] [d6] [mistakes] [channels] [memory]
 """
 
 import argparse
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from itertools import combinations
 from pathlib import Path
 
@@ -15,95 +16,126 @@ import numpy as np
 from outside_sky import OutsideSky, write
 
 from hpcsim.api import UserError, open_run
-from hpcsim.bmode.apply import Analyst
 from hpcsim.bmode.instrument import mission
-from hpcsim.bmode.observations import read_channels
-from hpcsim.studies import finished_run
 
 R, PRESETS, ECHO = 0.005, ["d4", "s3", "a2"], mission("echo")
 CHANNELS = np.column_stack([ECHO.frequency_ghz, ECHO.fwhm_arcmin, ECHO.depth_uk_arcmin])
 
 
-def write_all(folder, maps):
+def outside(presets, r, nside=256, lmax=500):
+    return OutsideSky(CHANNELS, presets, r, nside=nside, pixwin=options.pixwin, lmax=lmax)
+
+
+def write_all(maps):
     return [
-        write(folder / f"{ghz:g}.fits", stokes, ghz)
+        write(scratch / f"{ghz:g}.fits", stokes, ghz)
         for ghz, stokes in zip(ECHO.frequency_ghz, maps, strict=True)
     ]
 
 
-def is_refused(function, *arguments):
+def outcome(maps, band_limit=None):
     try:
-        function(*arguments)
-    except UserError:
-        return True
-    return False
+        found = run.apply(dict(zip(ECHO.labels, maps, strict=True)), unit="uK_CMB", band_limit=band_limit)
+    except UserError as refusal:
+        causes = (
+            "unobserved sky",
+            "wrong sign",
+            "Q and U are swapped",
+            "coordinates",
+            "look swapped",
+            "trained on",
+        )
+        return "refused: " + next((cause for cause in causes if cause in str(refusal)), str(refusal))
+    return ("DETECTED" if found.detected else "not detected") + ", with a caution" * bool(found.cautions)
 
 
-def calibration(run, sky, count, folder):
-    covered, holds_r, rng = [], 0, np.random.default_rng(0)
-    for _ in range(count):
+def clean():
+    sky, covered, holds_r, cautions = outside(PRESETS, R), [], 0, 0
+    for _ in range(options.skies):
         maps, truth = sky.draw(rng)
         try:
-            found = run.apply_files(write_all(folder, maps))
+            found = run.apply_files(write_all(maps))
         except UserError as refusal:
             print(refusal)
             continue
         covered.append(float(((found.cl_lo68 <= truth[2:48]) & (truth[2:48] <= found.cl_hi68)).mean()))
         holds_r += bool(found.r_lo95 <= R <= found.r_hi95)
-    print(
-        f"{count - len(covered)} of {count} refused; C_ell covered {np.mean(covered):.3f}; r held in {holds_r}"
+        cautions += bool(found.cautions)
+    print(f"{options.skies - len(covered)} of {options.skies} refused, and {cautions} have a caution")
+    print(f"C_ell covered {np.mean(covered):.3f}; r held in {holds_r}")
+
+
+def d6():
+    """pysm3 draws the decorrelation for each new sky."""
+    np.random.seed(0)  # noqa: NPY002
+    sky = outside(["d6", "s1", "a2"], 0, nside=64, lmax=64)
+    print(Counter(outcome(sky.with_new_foregrounds().draw(rng)[0], 64) for _ in range(options.skies)))
+
+
+def in_frame(maps, frame):
+    """Each pixel takes the Q and U of the nearest, turned by the angle between the two norths."""
+    rotator = hp.Rotator(coord=["G", frame])
+    origin = rotator.I(*hp.pix2ang(256, np.arange(12 * 256**2)))
+    turned = (maps[:, 0] + 1j * maps[:, 1])[:, hp.ang2pix(256, *origin)] * np.exp(
+        2j * rotator.angle_ref(*origin)
     )
-    return maps
+    return np.stack([turned.real, turned.imag], axis=1)
 
 
-def faults(folder, sky, maps, scratch):
-    run = finished_run(folder)
-    analyst, channels, rng = (
-        Analyst(run.study.observatory, run),
-        np.arange(len(ECHO)),
-        np.random.default_rng(1),
-    )
-    alm = read_channels(write_all(scratch, maps), ECHO, 47)[0]
-    scaled = [
-        is_refused(analyst.measure, alm * np.where(channels == c, 1000, 1)[:, None], ECHO.labels)
-        for c in channels
-    ]
-    print(f"one channel 1,000 times too large: {sum(scaled)} of {len(scaled)} refused")
-    beams = np.array([hp.gauss_beam(np.radians(fwhm / 60), 47, pol=True)[2:, 2] for fwhm in ECHO.fwhm_arcmin])
-    beams, missed = np.repeat(beams, 2 * np.arange(2, 48) + 1, axis=1), []
-    for pair in combinations(channels.tolist(), 2):
-        swapped = alm * beams
-        swapped[list(pair)] = swapped[list(pair[::-1])]
-        if not is_refused(analyst.measure, swapped / beams, ECHO.labels):
-            missed.append([ECHO.labels[c] for c in pair])
-    print(f"two channels swapped: {190 - len(missed)} of 190 refused; missed: {missed}")
-    noisy = maps + np.array([sky.noise(rng, np.sqrt(8) * depth) for depth in ECHO.depth_uk_arcmin])
-    print("three times the noise: refused is", is_refused(analyst.from_files, write_all(scratch, noisy)))
+def mistakes():
+    sky, outcomes = outside(["d1", "s1", "a2"], 0), Counter()
+    for _ in range(3):
+        maps = sky.draw(rng)[0]
+        outcomes["no mistake", outcome(maps)] += 1
+        for share in (0.005, 0.02, 0.1, 0.3):
+            height = np.array(hp.pix2vec(256, np.arange(12 * 256**2))).T @ hp.rotator.dir2vec(
+                *rng.uniform(0, 3, 2)
+            )
+            plane = abs(hp.pix2vec(256, np.arange(12 * 256**2))[2])
+            for patch in (height > 1 - 2 * share, plane < share):
+                outcomes["zeros", outcome(np.where(patch, 0, maps))] += 1
+                outcomes["a constant", outcome(np.where(patch, maps.mean(axis=2, keepdims=True), maps))] += 1
+        outcomes["U flipped", outcome(maps * [[1], [-1]])] += 1
+        outcomes["Q and U swapped", outcome(maps[:, ::-1])] += 1
+        for frame in "CE":
+            outcomes["another frame", outcome(in_frame(maps, frame))] += 1
+    print(*outcomes.items(), sep="\n")
 
 
-def memory(folder, scratch):
-    sky, rng = OutsideSky(CHANNELS, PRESETS, R, nside=1024, pixwin=None, lmax=150), np.random.default_rng(2)
-    files = [
-        write(scratch / f"{ghz:g}.fits", stokes, ghz)
-        for ghz, stokes in zip(ECHO.frequency_ghz, sky.draw(rng)[0], strict=True)
-    ]
+def channels():
+    sky = outside(["d1", "s1", "a2"], 0, nside=32, lmax=47)
+    maps, order = sky.draw(rng)[0], np.arange(len(ECHO))
+    for name, factor in {"1,000 times too large": 1000, "U flipped": np.array([[1], [-1]])}.items():
+        faulty = (np.where((order == c)[:, None, None], maps * factor, maps) for c in order)
+        print(f"one channel {name}:", Counter(outcome(one, 47) for one in faulty))
+    swaps = (np.select([order == a, order == b], [b, a], order) for a, b in combinations(order, 2))
+    print("two channels swapped:", Counter(outcome(maps[swap], 47) for swap in swaps))
+    noise = np.array([sky.noise(rng, np.sqrt(8) * depth) for depth in ECHO.depth_uk_arcmin])
+    print("three times the noise:", outcome(maps + noise, 47))
+
+
+def memory():
+    files = write_all(OutsideSky(CHANNELS, PRESETS, R, nside=1024, pixwin=None, lmax=150).draw(rng)[0])
     # Through a fresh interpreter, since a child starts with its parent's peak.
     watch = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
     watch += "print(f'nside 1024: peak {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9:.2f} GB')"
-    apply = [sys.executable, "-m", "hpcsim", "apply", folder, *files, "--out", scratch / "result"]
+    apply = [sys.executable, "-m", "hpcsim", "apply", options.run, *files, "--out", scratch / "result"]
     subprocess.run([sys.executable, "-c", watch, *apply], check=True)
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (clean, d6, mistakes, channels, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
+    parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument(
         "--pixwin", required=True, help="a folder with pixel_window_functions/, from healpy-data"
     )
     parser.add_argument("--skies", type=int, default=50)
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
+    run = open_run(options.run)
     with tempfile.TemporaryDirectory() as name:
-        outside = OutsideSky(CHANNELS, PRESETS, R, nside=256, pixwin=options.pixwin)
-        last = calibration(open_run(options.run), outside, options.skies, Path(name))
-        faults(options.run, outside, last, Path(name))
-        memory(options.run, Path(name))
+        for part in options.parts:
+            scratch, rng = Path(name), np.random.default_rng(0)
+            print(part, flush=True)
+            parts[part]()

@@ -28,13 +28,16 @@ class OutsideSky:
         ell = hp.Alm.getlm(lmax)[0]
         beams = [hp.gauss_beam(np.radians(fwhm / 60), lmax, pol=True)[:, 2] for _, fwhm, _ in channels]
         self.windows = [(beam * pixel)[ell] for beam in beams]
-        sky, self.foregrounds = pysm3.Sky(nside=64, preset_strings=presets), []
-        for ghz, _, _ in channels:
-            emission = sky.get_emission(ghz * u.GHz).to(
-                u.uK_CMB, equivalencies=u.cmb_equivalencies(ghz * u.GHz)
-            )
+        self.sky = pysm3.Sky(nside=64, preset_strings=presets)
+        self.with_new_foregrounds()
+
+    def with_new_foregrounds(self):
+        self.foregrounds = []
+        for ghz in self.channels[:, 0] * u.GHz:
+            emission = self.sky.get_emission(ghz).to(u.uK_CMB, equivalencies=u.cmb_equivalencies(ghz))
             alm = hp.map2alm(emission.value.astype(float), lmax=150, pol=True)[1:]
-            self.foregrounds.append(np.array([hp.resize_alm(a, 150, 150, lmax, lmax) for a in alm]))
+            self.foregrounds.append(np.array([hp.resize_alm(a, 150, 150, self.lmax, self.lmax) for a in alm]))
+        return self
 
     def draw(self, rng):
         """Q and U (channel, 2, pixel) in µK_CMB, and the CMB's own BB from ell = 0."""

@@ -67,10 +67,11 @@ class FinishedRun:
         group: str = "train",
         foreground: str | None = None,
         nside: int | None = None,
+        redo: bool = False,
     ) -> list[Path]:
         """Write one simulated B-mode sky as a FITS file for each channel."""
         skies = self._bmode.skies(group, self._run.sims)
-        return export_sky(skies, realization, Path(out), foreground=foreground, nside=nside)
+        return export_sky(skies, realization, Path(out), foreground=foreground, nside=nside, redo=redo)
 
     def apply_files(
         self, files: Sequence[str | Path] = (), *, manifest: str | Path | None = None
@@ -83,14 +84,21 @@ class FinishedRun:
         )
 
     def apply(
-        self, maps: Mapping[str | float, np.ndarray], *, unit: str, band_limit: int | None = None
+        self,
+        maps: Mapping[str | float, np.ndarray],
+        *,
+        unit: str,
+        band_limit: int | None = None,
+        polcconv: str | None = None,
+        coordsys: str | None = None,
     ) -> xr.Dataset:
-        """The same for arrays: by channel label, QU or IQU in RING order, Galactic and COSMO."""
+        """The same for arrays: by channel label, QU or IQU in RING order. COSMO and Galactic unless stated."""
         observatory = self._bmode.observatory
-        alm = read_arrays(maps, observatory.instrument, observatory.lmax, unit=unit, band_limit=band_limit)
-        return self._dataset(
-            self._analyst.measure(alm, [f"maps[{label!r}]" for label in observatory.instrument.labels])
+        stated = {"polcconv": polcconv, "coordsys": coordsys}
+        sky = read_arrays(
+            maps, observatory.instrument, observatory.lmax, unit=unit, band_limit=band_limit, **stated
         )
+        return self._dataset(self._analyst.measure(sky))
 
     def _dataset(self, found: Measurement) -> xr.Dataset:
         observatory = self._bmode.observatory
@@ -106,7 +114,9 @@ class FinishedRun:
             "r": cell_centres(cell_edges()),
             "channel": list(observatory.instrument.labels),
         }
-        return xr.Dataset(variables | scalars, axes)
+        return xr.Dataset(
+            variables | scalars, axes, {"assumptions": found.assumptions, "cautions": found.cautions}
+        )
 
 
 def open_run(folder: str | Path) -> FinishedRun:

@@ -9,14 +9,14 @@ import pandas as pd
 from healpy import UNSEEN
 
 from hpcsim.bmode import figures, forecast_figures
+from hpcsim.bmode.conventions import check_angles, check_frames
 from hpcsim.bmode.estimators import Robust
-from hpcsim.bmode.features import check_names
 from hpcsim.bmode.fits import encode_maps
 from hpcsim.bmode.harmonics import LMIN, per_mode
 from hpcsim.bmode.ilc import combine
-from hpcsim.bmode.observations import read_channels
+from hpcsim.bmode.observations import Observation, read_channels
 from hpcsim.bmode.observatory import Observatory
-from hpcsim.bmode.posterior import QUANTILES
+from hpcsim.bmode.posterior import DETECTION, QUANTILES
 from hpcsim.bmode.priors import PRIORS
 from hpcsim.bmode.reduction import Reducer
 from hpcsim.bmode.theory import R_MAX, Theory
@@ -25,7 +25,7 @@ from hpcsim.engine.page import Figure, Page, Section
 from hpcsim.engine.study import Results
 
 _ADVICE = (
-    "Check units, beams and which file is which channel, or train a run for this instrument. No r is given."
+    "Check each file's unit, beam, channel and POLCCONV, or train a run for this instrument. No r is given."
 )
 
 
@@ -37,7 +37,9 @@ class Measurement:
     detected: bool
     weights: np.ndarray
     cleaned: np.ndarray  # the pixel ILC's B map under the run's window, NaN where masked
-    sources: Sequence[object]
+    sources: Sequence[str]
+    assumptions: list[str]
+    cautions: list[str]
 
 
 class Analyst:
@@ -53,34 +55,36 @@ class Analyst:
         self._reducer = Reducer(observatory, self._window)
 
     def from_files(self, files: Sequence[Path], manifest: Path | None = None) -> Measurement:
+        observatory = self.observatory
+        dropped = observatory.job.instrument.drop
         return self.measure(
-            *read_channels(files, self.observatory.instrument, self.observatory.lmax, manifest)
+            read_channels(files, observatory.instrument, observatory.lmax, manifest, dropped=dropped)
         )
 
-    def _refuse_strangers(self, excess: np.ndarray, sources: Sequence[object]) -> None:
-        if not excess.any():
-            return
-        network, checks = self.robust.network, check_names(self.observatory.instrument)
-        worst = np.argsort(-abs(excess) / (network.highest - network.lowest).numpy())[:2]
-        findings = []
-        for index in worst[excess[worst] != 0]:
-            name, channels = checks[index]
-            files = f" ({', '.join(str(sources[channel]) for channel in channels)})" if channels else ""
-            side = "above" if excess[index] > 0 else "below"
-            findings.append(f"{name}{files} is {np.exp(abs(excess[index])):.3g} times {side} what it allows")
-        raise UserError(
-            f"These maps lie outside what the model was trained on: {'; '.join(findings)}. {_ADVICE}"
-        )
+    def _check_family(self, checks: np.ndarray, sources: Sequence[str]) -> list[str]:
+        findings = self.robust.range.findings(checks[0], sources)
+        if self.robust.range.is_refused(checks)[0]:
+            raise UserError(f"These maps lie outside what the model was trained on: {findings}. {_ADVICE}")
+        return [f"The Galaxy's spectrum is rougher than any in training: {findings}."] * bool(findings)
 
-    def measure(self, alm: np.ndarray, sources: Sequence[object]) -> Measurement:
-        """From full-sky B harmonics (channel, mode) in µK_CMB with no beam. `sources` name the channels."""
-        alm = alm * per_mode(self._window[LMIN:])
+    def _assumptions(self, sky: Observation) -> list[str]:
+        prior = PRIORS[self.observatory.job.simulation.r_prior].description
+        return [
+            *sky.assumptions,
+            *self.observatory.assumptions,
+            f"The spectrum is lensing plus tensors. The prior on r is flat on 0 to {R_MAX}, and C_ell carries "
+            f"the training prior on r ({prior}).",
+        ]
+
+    def measure(self, sky: Observation) -> Measurement:
+        alm, sources = sky.e_and_b[:, 1] * per_mode(self._window[LMIN:]), sky.sources
         try:
             with np.errstate(divide="raise", invalid="raise"):
+                cautions = check_frames(sky) + check_angles(sky)
                 reduced = self._reducer.from_harmonics(alm[None])
         except (FloatingPointError, np.linalg.LinAlgError):
             raise UserError(f"These maps lack independent noise in each channel. {_ADVICE}") from None
-        self._refuse_strangers(self.robust.excess(reduced.__getitem__)[0], sources)
+        cautions += self._check_family(reduced["checks"], sources)
         estimate = self.robust(reduced.__getitem__)
         assert estimate.posterior and estimate.interval
         spectra = {
@@ -94,20 +98,23 @@ class Analyst:
         cleaned[self.observatory.mask_weights == 0] = np.nan
         r = {name: float(summary[name][0]) for name in QUANTILES}
         density, detected = estimate.posterior.density[0], bool(summary["detected"][0])
-        return Measurement(spectra, density, r, detected, weights, cleaned, sources)
+        if (end := density[-1] / density.max()) > DETECTION:
+            cautions.append(
+                f"The posterior is still at {end:.0%} of its peak where the prior ends, at r = {R_MAX}. "
+                "So the prior sets the upper limits, and r may be higher."
+            )
+        return Measurement(
+            spectra, density, r, detected, weights, cleaned, sources, self._assumptions(sky), cautions
+        )
 
 
 def _headline(found: Measurement) -> str:
-    r = found.r
     if not found.detected:
-        return f"r < {r['upper95']:.2g} at 95%. Tensor modes are not detected at 3 sigma."
-    text = (
+        return f"r < {found.r['upper95']:.2g} at 95%. Tensor modes are not detected at 3 sigma."
+    return (
         "r = {median:.3g}, with 68% in {lo68:.3g} to {hi68:.3g} and 95% in {lo95:.3g} to {hi95:.3g}.".format(
-            **r
+            **found.r
         )
-    )
-    return text + f" The prior's end at {R_MAX} cuts this posterior." * bool(
-        found.density[-1] > 0.1 * found.density.max()
     )
 
 
@@ -141,8 +148,6 @@ def result_page(analyst: Analyst, found: Measurement) -> Page:
                     "The full-sky BB spectrum of this sky, with beams and any mask divided out.",
                     spectrum,
                 ),
-                f"The intervals carry the training prior on r ({prior}). Both they and r take the lensing "
-                f"power to be {job.sky.lensing:g} times the theory's.",
             ],
         ),
         Section(
@@ -174,6 +179,8 @@ def result_page(analyst: Analyst, found: Measurement) -> Page:
         title="B modes of your sky",
         headline=_headline(found),
         sections=sections,
+        assumptions=found.assumptions,
+        cautions=found.cautions,
         result=result,
         attachments={"cleaned_b.fits": cleaned},
     )

@@ -61,7 +61,7 @@ class Assessment:
                 estimates = self._estimates(sky_set, read, theory)
                 scores = {name: score(estimate, truth, theory, r) for name, estimate in estimates.items()}
                 if isinstance(robust := self.networks.get("robust"), Robust):
-                    scores["robust"]["refused"] = float(robust.excess(read).any(axis=1).mean())
+                    scores["robust"]["refused"] = float(robust.range.is_refused(read("checks")).mean())
                 kept = {name: replace(estimate, posterior=None) for name, estimate in estimates.items()}
                 yield Case(label, r, not sky_set.crossed, theory, truth, kept, scores)
 

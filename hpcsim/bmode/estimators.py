@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from hpcsim.bmode.checks import TrainedRange
 from hpcsim.bmode.features import Features
 from hpcsim.bmode.networks import PaperNetwork, RobustNetwork
 from hpcsim.bmode.observatory import Observatory
@@ -100,17 +101,13 @@ class Paper:
 class Robust:
     def __init__(self, observatory: Observatory, model: Model) -> None:
         self.network = model.load_into(_robust_network(observatory))
+        self.range = TrainedRange(model.state["lowest"], model.state["highest"], observatory.instrument)
 
     def __call__(self, read: Read) -> Estimate:
         mean, deviation, mixture = self.network(_tensor(read("spectra")), _tensor(read("summary")))
         cells = _tensor(cell_centres(cell_edges()))
         values = torch.cat([self.network.log_likelihood(part, cells) for part in mixture.split(256)])
         return _log_normal(mean, deviation, Posterior.from_log_likelihood(values.double().numpy()))
-
-    def excess(self, read: Read) -> np.ndarray:
-        """How far each check (sky, check) lies above (+) or below (-) what training allows, or else 0."""
-        checks = read("checks")
-        return checks - np.clip(checks, self.network.lowest.numpy(), self.network.highest.numpy())
 
 
 ESTIMATORS: dict[str, type[Paper | Robust]] = {"paper": Paper, "robust": Robust}

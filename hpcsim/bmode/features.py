@@ -1,19 +1,18 @@
-"""What the estimator `robust` sees of a sky, and the checks that tell whether it was trained on its like."""
+"""What the estimator `robust` sees of a sky. Stored networks depend on every number."""
 
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
+from hpcsim.bmode.checks import Checks
 from hpcsim.bmode.emission import DUST_GHZ
 from hpcsim.bmode.harmonics import LMIN, multipoles, spectrum
 from hpcsim.bmode.ilc import average, bin_averages, bin_edges, combine, ilc_weights, moment_spectra
-from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.mask import Mask
 from hpcsim.bmode.observatory import Observatory
 from hpcsim.bmode.transforms import directions
 
-FEATURES_VERSION = 3
 EIGENVALUES = 10
 SINGLE_MULTIPOLES = 7  # up to this ell, the summary holds each multipole
 RECIPE_ILCS = 5  # the first ILCs, whose spectra reach the network multipole by multipole
@@ -134,26 +133,5 @@ class Features:
         return {
             "spectra": np.log(np.concatenate([cleaned[..., :RECIPE_ILCS], off_plane[..., :1]], axis=-1)),
             "summary": np.concatenate([part.reshape(len(spectra), -1) for part in summary], axis=1),
-            "checks": np.hstack([_checks(covariances[:, -2], finest), concentration]),
+            "checks": Checks.measure(covariances[:, -2], finest, concentration).pack(),
         }
-
-
-def _checks(covariance: np.ndarray, whitened: np.ndarray) -> np.ndarray:
-    power = np.log(np.diagonal(covariance, axis1=1, axis2=2))
-    neighbours = np.diagonal(covariance, 1, axis1=1, axis2=2) ** 2 / np.exp(power[:, 1:] + power[:, :-1])
-    noise = -np.log(np.diagonal(np.linalg.inv(whitened), axis1=1, axis2=2))  # what no other channel explains
-    parts = [noise, np.median(noise, axis=1, keepdims=True), power, np.diff(power), np.log1p(-neighbours)]
-    return np.concatenate(parts, axis=1)
-
-
-def check_names(instrument: Instrument) -> list[tuple[str, list[int]]]:
-    """What each of the checks is the logarithm of, and the channels that it concerns."""
-    channels, pairs = list(enumerate(instrument.labels)), list(enumerate(pairwise(instrument.labels)))
-    return [
-        *((f"the noise power of channel {label}", [c]) for c, label in channels),
-        ("the noise power of the median channel", []),
-        *((f"the power of channel {label}", [c]) for c, label in channels),
-        *((f"the power of channel {high} over that of {low}", [c, c + 1]) for c, (low, high) in pairs),
-        *((f"the decorrelation of channels {low} and {high}", [c, c + 1]) for c, (low, high) in pairs),
-        ("the concentration of dust in the Galactic plane", []),
-    ]

@@ -4,7 +4,7 @@ import io
 import re
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,14 @@ _SPELLINGS = {
     },
 }
 
+_ALIASES = {
+    "POLCCONV": r"POL.*CONV.*",
+    "COORDSYS": r"COORDSYS|COORDS?|SKYCOORD|COORDTYP",
+    "FWHM": r"FWHM|BEAMFWHM|BEAMSIZE",
+    "FREQ": r"FREQ|FREQUENCY?",
+    "BUNIT": r"BUNIT|UNITS?",
+}
+
 
 def standard(key: str, value: Any, source: object) -> str | None:
     """The one spelling of an ORDERING, POLCCONV or COORDSYS, or None where none is given."""
@@ -36,12 +44,12 @@ def standard(key: str, value: Any, source: object) -> str | None:
     return _SPELLINGS[key].get(text)
 
 
-def refuse_gaps(source: object, maps: np.ndarray) -> None:
-    if bad := np.count_nonzero(~((maps > 0.99 * hp.UNSEEN) & (maps < np.inf)).all(axis=0)):
-        raise UserError(
-            f"{source} has {bad} UNSEEN or NaN pixels, and partial skies are not supported yet. "
-            "Give a full-sky map, and cut the Galaxy with the job's mask."
-        )
+def _number_or_text(value: Any) -> Any:
+    try:
+        number = float(value)
+    except ValueError:
+        return value.strip()
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
 @contextmanager
@@ -64,75 +72,141 @@ def _table(path: Path) -> Iterator[tuple[fits.BinTableHDU, fits.Header]]:
 
 @dataclass(frozen=True)
 class MapFile:
-    """A full-sky HEALPix file, of which only the headers have been read."""
+    """A HEALPix file, of which only the headers have been read."""
 
     path: Path
-    cards: Mapping[str, Any]
+    cards: Sequence[tuple[str, Any]]  # of the primary header and the table's
     names: Sequence[str]
     units: Sequence[str]
-    nside: int
+    rows: int
 
     @classmethod
     def open(cls, path: Path) -> "MapFile":
         with _table(path) as (table, primary):
-            cards = {key: header[key] for header in (primary, table.header) for key in header if key}
-            names = [name.upper() for name in table.columns.names]
-            units = [
-                unit or str(cards.get("BUNIT") or cards.get("UNITS") or "") for unit in table.columns.units
+            cards = [
+                (key.upper(), value) for header in (primary, table.header) for key, value in header.items()
             ]
-            pixels = cards["NAXIS2"] * table.columns[-1].format.repeat
-        if str(cards.get("INDXSCHM")).upper() == "EXPLICIT" or "PIXEL" in names:
-            raise UserError(f"{path} is a partial sky, which is not supported yet. Give a full-sky map.")
-        nside = round((pixels / 12) ** 0.5)
-        if 12 * nside**2 != pixels or nside.bit_count() != 1 or cards.get("NSIDE", nside) != nside:
-            raise UserError(f"{path} has {pixels} pixels, which is no full HEALPix sky. Give a full-sky map.")
-        if nside > MAX_NSIDE:
+            names = [name.upper() for name in table.columns.names]
+            units = [unit or "" for unit in table.columns.units]
+            rows = table.header["NAXIS2"] * table.columns[-1].format.repeat
+        file = cls(path, cards, names, units, rows)
+        if file.nside > MAX_NSIDE:
             raise UserError(
-                f"{path} has nside {nside}, and the limit is {MAX_NSIDE}. Resample it in harmonic space."
+                f"{path} has nside {file.nside}, and the limit is {MAX_NSIDE}. Resample it in harmonic space."
             )
-        return cls(path, cards, names, units, nside)
+        return file
+
+    def _one(self, key: str, meaning: Callable[[Any], Any]) -> Any:
+        """A card's one value, under any of its usual names and in either header, or None."""
+        found = {
+            meaning(value): f"{name} = {value!r}"
+            for name, value in self.cards
+            if re.fullmatch(_ALIASES.get(key, key), name) and value is not None and str(value).strip()
+        }
+        found.pop(None, None)
+        if len(found) > 1:
+            raise UserError(f"{self.path} has both {' and '.join(found.values())}. Remove the wrong card.")
+        return next(iter(found), None)
+
+    def card(self, key: str) -> Any:
+        """In its standard spelling, or as a number where it is one."""
+        return self._one(
+            key, lambda v: standard(key, v, self.path) if key in _SPELLINGS else _number_or_text(v)
+        )
+
+    def text(self, key: str) -> str | None:
+        return self._one(key, lambda value: f"{value:g}" if isinstance(value, float) else str(value).strip())
+
+    @property
+    def nside(self) -> int:
+        nside, stated = round((self.rows / 12) ** 0.5), self.card("NSIDE")
+        if "PIXEL" in self.names and isinstance(stated, int) and stated.bit_count() == 1:
+            return stated
+        if 12 * nside**2 != self.rows or nside.bit_count() != 1:
+            raise UserError(
+                f"{self.path} has {self.rows} pixels, which is no full HEALPix sky. Give a full-sky map."
+            )
+        if stated not in (None, nside):
+            raise UserError(
+                f"{self.path} has NSIDE = {stated!r}, but the pixels of nside {nside}. Mend the header."
+            )
+        return nside
+
+    @property
+    def map_columns(self) -> list[int]:
+        return [index for index, name in enumerate(self.names) if name != "PIXEL"]
+
+    @property
+    def is_unnamed(self) -> bool:
+        return all(
+            re.fullmatch(r"(COLUMN|COL|FIELD|UNKNOWN|MAP)_?\d+", self.names[i]) for i in self.map_columns
+        )
+
+    def _columns_of(self, letter: str) -> list[int]:
+        """The columns with a plain name for this Stokes parameter, or else those whose name starts so."""
+        plain, longer = (
+            [
+                i
+                for i, name in enumerate(self.names)
+                if re.fullmatch(f"(STOKES.?)?{letter}([-_ ]{rest})?", name)
+            ]
+            for rest in ("(STOKES|POLARI[SZ]ATION|POLAR|POL|MAP)", "(?!.*(RMS|ERR|VAR|COV|SIGMA|STD|HIT)).*")
+        )
+        return plain or longer
 
     def stokes_columns(self) -> list[int]:
-        found = [
-            [i for i, n in enumerate(self.names) if re.fullmatch(f"(STOKES.?)?{s}([-_ ].*)?", n)]
-            for s in "QU"
-        ]
+        found = [self._columns_of(letter) for letter in "QU"]
+        if several := next((columns for columns in found if len(columns) > 1), None):
+            options = " and ".join(self.names[index] for index in several)
+            raise UserError(f"{self.path} has both {options}. Give a file with one Q and one U.")
         if all(found):
             return [columns[0] for columns in found]
-        is_unnamed = all(re.fullmatch(r"(COLUMN|COL|FIELD|UNKNOWN|MAP)_?\d+", name) for name in self.names)
-        if is_unnamed and len(self.names) in (2, 3):
-            return [len(self.names) - 2, len(self.names) - 1]
+        if self.is_unnamed and len(self.map_columns) in (2, 3):
+            return self.map_columns[-2:]
         raise UserError(f"{self.path} has no Q and U, only {', '.join(self.names)}. Give an IQU or QU file.")
 
+    def _places(self, table: fits.BinTableHDU) -> np.ndarray | slice:
+        if "PIXEL" not in self.names:
+            return slice(None)
+        places, size = table.data.field(self.names.index("PIXEL")).ravel().astype(int), 12 * self.nside**2
+        places -= len(places) == size and places.min() == 1  # counted from 1
+        if places.min() < 0 or places.max() >= size or np.bincount(places).max() > 1:
+            raise UserError(
+                f"{self.path} has a PIXEL that repeats or lies outside nside {self.nside}. Mend it."
+            )
+        return places
+
     def read(self, columns: Sequence[int], ordering: str) -> np.ndarray:
-        """(column, pixel) in RING order and float64."""
-        maps = np.empty((len(columns), 12 * self.nside**2))
+        """(column, pixel) in RING order and float64. A pixel that is BAD_DATA or left out is NaN."""
+        maps, bad = np.full((len(columns), 12 * self.nside**2), np.nan), self.card("BAD_DATA")
         with _table(self.path) as (table, _):
+            places = self._places(table)
             for values, column in zip(maps, columns, strict=True):
-                stored = table.data.field(column)
-                values.reshape(stored.shape)[:] = stored
-        refuse_gaps(self.path, maps)
-        if ordering == "NESTED":
-            for values in maps:
+                values[places] = table.data.field(column).ravel()
+        for values in maps:
+            if isinstance(bad, int | float):
+                values[(values == bad) | (values == np.float32(bad))] = np.nan
+            if ordering == "NESTED":
                 values[:] = hp.reorder(values, n2r=True)
         return maps
 
 
 def read_mask(path: Path, nside: int, column: str | None = None) -> np.ndarray:
-    """The pixels at this nside, in Galactic coordinates, of which the file keeps more than half."""
+    """The pixels at this nside, in Galactic coordinates, of which the file keeps more than half. UNSEEN is cut."""
     file = MapFile.open(path)
-    ordering = standard("ORDERING", file.cards.get("ORDERING"), path)
+    ordering = file.card("ORDERING")
     if ordering is None:
         raise UserError(f"{path} has no ORDERING. Add RING or NESTED to its header.")
     if column and column.upper() not in file.names:
         raise UserError(f"mask.column = {column!r}, but {path} has only {', '.join(file.names)}.")
-    columns = [file.names.index(column.upper())] if column else range(len(file.names))
-    values = file.read(columns[:1], ordering)[0]
-    if any(not np.array_equal(file.read([other], ordering)[0], values) for other in columns[1:]):
+    columns = [file.names.index(column.upper())] if column else file.map_columns
+    masks = (np.where(m > 0.99 * hp.UNSEEN, m, 0) for c in columns for m in file.read([c], ordering))
+    values = next(masks)
+    if any(not np.array_equal(other, values) for other in masks):
         raise UserError(f"{path} holds several masks. Set mask.column to one of {', '.join(file.names)}.")
     if values.min() < -1e-6 or values.max() > 1 + 1e-6:
         raise UserError(f"{path} runs from {values.min():g} to {values.max():g}. A mask runs from 0 to 1.")
-    if (frame := standard("COORDSYS", file.cards.get("COORDSYS"), path) or "G") != "G":
+    if (frame := file.card("COORDSYS") or "G") != "G":
         values = hp.Rotator(coord=[frame, "G"]).rotate_map_pixel(
             hp.ud_grade(values, min(file.nside, 4 * nside))
         )

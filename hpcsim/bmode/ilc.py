@@ -81,7 +81,7 @@ def harmonic_ilc(
     alm: np.ndarray, edges: Sequence[int] | None = None, *, nulls: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Binned harmonic ILC of (..., channel, mode): the cleaned harmonics, and weights (..., ell, channel)."""
-    edges = edges or bin_edges(lmax_of(alm), alm.shape[-2])
+    edges = bin_edges(lmax_of(alm), alm.shape[-2]) if edges is None else edges
     weights = harmonic_weights(cross_spectra(alm.astype(np.float64, copy=False)), edges, nulls)
     return np.einsum("...cm,...cm->...m", per_mode(weights.swapaxes(-1, -2)), alm), weights
 

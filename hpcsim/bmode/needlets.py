@@ -64,7 +64,7 @@ def needlet_ilc(
     lmax, channels = lmax_of(alm), alm.shape[-2]
     sphere, skies = transform(nside, lmax), alm.reshape(-1, *alm.shape[-2:]).astype(np.float64, copy=False)
     cleaned = np.zeros((len(skies), alm.shape[-1]))
-    for band in per_mode(cosine_bands(peaks or default_peaks(lmax), lmax)):
+    for band in per_mode(cosine_bands(default_peaks(lmax) if peaks is None else peaks, lmax)):
         fwhm = float(np.sqrt(4 * np.pi * (channels - 1) / (bias * np.sum(band**2))))
         maps = [_clean_band(sky, nside, fwhm) for sky in sphere.synthesize(skies * band)]
         cleaned += band * sphere.analyze(np.array(maps))

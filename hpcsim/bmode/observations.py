@@ -1,55 +1,30 @@
-"""From a user's Q/U maps, one a channel, to B harmonics in µK_CMB with no beam."""
+"""From a user's Q/U maps, one a channel, to E and B harmonics in µK_CMB with no beam."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 import healpy as hp
 import numpy as np
 
-from hpcsim.bmode.fits import MapFile, refuse_gaps, standard
+from hpcsim.bmode.fits import standard
+from hpcsim.bmode.gaps import refuse_gaps
 from hpcsim.bmode.harmonics import LMIN, count_modes, from_complex, per_mode, to_complex
+from hpcsim.bmode.headers import Conventions, Header, band_limit_of, read_header, resolve_unit
 from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.manifest import read_manifest
-from hpcsim.bmode.transforms import b_modes, highest_multipole
-from hpcsim.bmode.units import CHOICES, Unit, parse_unit
+from hpcsim.bmode.transforms import e_and_b_modes, highest_multipole
 from hpcsim.bmode.windows import gaussian_beam, pixel_window
 from hpcsim.engine.errors import UserError
 
 MIN_NSIDE = 256  # below this, the E modes of a sharp-beam sky alias into B
-_GHZ = {"": 1, "ghz": 1, "mhz": 1e-3, "hz": 1e-9}
-_ARCMIN = {"": [1, 60], "arcmin": [1], "'": [1], "deg": [60]}  # a bare FWHM may be in either unit
-
-
-@dataclass(frozen=True, kw_only=True)
-class Conventions:
-    """How to read one channel's Q and U."""
-
-    unit: Unit
-    polcconv: str = "COSMO"
-    coordsys: str = "G"
-    band_limit: int | None = None
-
-
-def resolve_unit(source: object, in_header: str, given: str | None = None) -> Unit:
-    header, stated = parse_unit(in_header), parse_unit(given or "")
-    if header and stated and (header.scale != stated.scale or not stated.base.startswith(header.base)):
-        raise UserError(
-            f"{source} has the unit {in_header!r}, but the manifest says {given!r}. Mend one of them."
-        )
-    unit, text = (stated, given) if given else (header, in_header)
-    if unit is None or unit.base == "uK":
-        problem = "has no unit" if not text else f"has the unknown unit {text!r}"
-        problem = f"has the unit {text!r}, which could be CMB or RJ" if unit else problem
-        raise UserError(f"{source} {problem}. Give {CHOICES}, in TUNITn or a manifest's column unit.")
-    return unit
 
 
 def check_resolution(source: object, nside: int, lmax: int, band_limit: int | None) -> int:
     """The multipole up to which a map must be analysed."""
     needed = max(MIN_NSIDE, 1 << (4 * lmax - 1).bit_length())
-    if nside >= needed:
+    if nside >= needed and (band_limit is None or band_limit >= lmax):
         return lmax
     if band_limit is None:
         raise UserError(
@@ -64,125 +39,86 @@ def check_resolution(source: object, nside: int, lmax: int, band_limit: int | No
     return band_limit
 
 
-def channel_harmonics(
-    source: object,
-    stokes: np.ndarray,
-    conventions: Conventions,
-    instrument: Instrument,
-    channel: int,
-    lmax: int,
-) -> np.ndarray:
-    """From RING Q and U (2, pixel), at the channel's beam and with their own pixel window."""
-    nside = hp.npix2nside(stokes.shape[1])
-    limit = check_resolution(source, nside, lmax, conventions.band_limit)
-    if not stokes.any(axis=1).all():
-        raise UserError(f"{source} has a Q or U that is zero everywhere. Give a polarization map.")
-    alm = b_modes(stokes * [[1], [-1]] if conventions.polcconv == "IAU" else stokes, limit)[
-        : count_modes(lmax)
-    ]
-    if conventions.coordsys != "G":
-        alm = from_complex(hp.Rotator(coord=[conventions.coordsys, "G"]).rotate_alm(to_complex(alm)), lmax)
-    window = gaussian_beam(instrument.fwhm_arcmin[channel], lmax) * pixel_window(nside, lmax)
-    scale = conventions.unit.scale * instrument.uk_cmb_per(conventions.unit.base, channel)
-    return alm * scale / per_mode(window[LMIN:])
+@dataclass(frozen=True)
+class ChannelMap:
+    """`read` gives RING Q and U (2, pixel), at the channel's beam and with their own pixel window."""
 
+    source: object
+    read: Callable[[], np.ndarray]
+    conventions: Conventions
+    remarks: Sequence[str] = ()
 
-def _agreed(file: MapFile, row: Mapping[str, str], key: str) -> str | None:
-    header, given = (
-        standard(key, file.cards.get(key), file.path),
-        standard(key, row.get(key.lower()), file.path),
-    )
-    if header and given and header != given:
-        raise UserError(f"{file.path} has {key} = {header}, but the manifest says {given}. Mend one of them.")
-    return header or given
-
-
-def _channels_at(file: MapFile, text: object, instrument: Instrument) -> set[int]:
-    found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?)\s*(ghz|mhz|hz|)", str(text).strip().lower())
-    ghz = float(found[1]) * _GHZ[found[2]] if found else np.nan
-    channels = set(np.flatnonzero(np.isclose(instrument.frequency_ghz, ghz, rtol=1e-3)).tolist())
-    if not channels:
-        known = ", ".join(f"{value:g}" for value in np.unique(instrument.frequency_ghz))
-        raise UserError(
-            f"{file.path} has the frequency {text!r}, but the run's are {known} GHz. Leave it out."
-        )
-    return channels
-
-
-def _match(file: MapFile, row: Mapping[str, str], instrument: Instrument) -> int:
-    """The one channel that the file's header and its manifest row allow."""
-    labels = [label.casefold() for label in instrument.labels]
-    if "channel" in row and row["channel"].casefold() not in labels:
-        raise UserError(
-            f"{file.path}: the channel {row['channel']!r} is none of {', '.join(instrument.labels)}."
-        )
-    names = (row.get("channel", "").casefold(), str(file.cards.get("CHANNEL")).strip().casefold())
-    clues = [{labels.index(name)} for name in names if name in labels]
-    frequencies = (file.cards.get("FREQ"), row.get("frequency_ghz"))
-    clues += [_channels_at(file, text, instrument) for text in frequencies if text]
-    if not clues:
-        raise UserError(f"{file.path} has no FREQ. Add it in GHz, or give its channel in a manifest.")
-    channels = set.intersection(*clues)
-    if len(channels) != 1:
-        options = " or ".join(instrument.labels[channel] for channel in sorted(set.union(*clues)))
-        raise UserError(
-            f"{file.path} could be the channel {options}. Make FREQ, CHANNEL and the manifest name one."
-        )
-    return channels.pop()
-
-
-def _check_beam(file: MapFile, own_arcmin: float) -> None:
-    if (fwhm := file.cards.get("FWHM")) in (None, ""):
-        return
-    found = re.fullmatch(r"(\d*\.?\d+)\s*(arcmin|'|deg|)[a-z]*", str(fwhm).strip().lower())
-    arcmin = float(found[1]) * np.array(_ARCMIN[found[2]]) if found else np.nan
-    if not np.isclose(arcmin, own_arcmin, rtol=0.05).any():
-        raise UserError(
-            f"{file.path} has FWHM = {fwhm}. Give the map at its channel's own beam of {own_arcmin:g} arcmin."
-        )
-
-
-def _band_limit(source: object, declared: object) -> int | None:
-    if declared in (None, ""):
-        return None
-    if not (found := re.fullmatch(r"(\d+)(\.0*)?", str(declared))):
-        raise UserError(
-            f"{source}: the band limit {declared!r} is no multipole. Give the highest that the map holds."
-        )
-    return int(found[1])
+    def assumptions(self) -> Iterator[str]:
+        yield from self.remarks
+        if self.conventions.polcconv is None:
+            yield "U follows the COSMO convention, since none is stated"
+        if self.conventions.coordsys is None:
+            yield "The coordinates are Galactic, since none are stated"
+        if limit := self.conventions.band_limit:
+            yield f"No multipole above {limit} is in the map, as declared"
 
 
 @dataclass(frozen=True)
-class _Source:
-    file: MapFile
-    channel: int
-    ordering: str
-    conventions: Conventions
+class Observation:
+    """A map for each channel of an instrument. They are read one at a time, when first needed."""
 
+    maps: Sequence[ChannelMap]
+    instrument: Instrument
+    lmax: int
 
-def _examine(path: Path, row: Mapping[str, str], instrument: Instrument, lmax: int) -> _Source:
-    file = MapFile.open(path)
-    units = {resolve_unit(path, file.units[column], row.get("unit")) for column in file.stokes_columns()}
-    if len(units) > 1:
-        raise UserError(f"{path} has different units for Q and U. Give them one.")
-    channel, ordering = _match(file, row, instrument), _agreed(file, row, "ORDERING")
-    if ordering is None:
-        raise UserError(f"{path} has no ORDERING. Give RING or NESTED, in its header or a manifest.")
-    _check_beam(file, instrument.fwhm_arcmin[channel])
-    conventions = Conventions(
-        unit=units.pop(),
-        polcconv=_agreed(file, row, "POLCCONV") or "COSMO",
-        coordsys=_agreed(file, row, "COORDSYS") or "G",
-        band_limit=_band_limit(path, row.get("lmax") or file.cards.get("BANDLIM")),
-    )
-    check_resolution(path, file.nside, lmax, conventions.band_limit)
-    return _Source(file, channel, ordering, conventions)
+    @property
+    def sources(self) -> list[str]:
+        return [str(one.source) for one in self.maps]
+
+    @property
+    def frames(self) -> list[str]:
+        return [one.conventions.coordsys or "G" for one in self.maps]
+
+    @cached_property
+    def e_and_b(self) -> np.ndarray:
+        """(channel, 2, mode) in Galactic coordinates."""
+        return np.array([self._harmonics(channel, 1) for channel in range(len(self.maps))])
+
+    def with_u_flipped(self) -> np.ndarray:
+        return np.array([self._harmonics(channel, -1) for channel in range(len(self.maps))])
+
+    def _harmonics(self, channel: int, sign: int) -> np.ndarray:
+        one, lmax = self.maps[channel], self.lmax
+        stokes, unit = one.read(), one.conventions.unit
+        nside = hp.npix2nside(stokes.shape[1])
+        limit = check_resolution(one.source, nside, lmax, one.conventions.band_limit)
+        refuse_gaps(one.source, stokes)
+        if (one.conventions.polcconv == "IAU") == (sign == 1):
+            stokes = stokes * [[1], [-1]]
+        alm = e_and_b_modes(stokes, limit)[:, : count_modes(lmax)]
+        if self.frames[channel] != "G":
+            rotator = hp.Rotator(coord=[self.frames[channel], "G"])
+            alm = from_complex(np.array([rotator.rotate_alm(part) for part in to_complex(alm)]), lmax)
+        window = gaussian_beam(self.instrument.fwhm_arcmin[channel], lmax) * pixel_window(nside, lmax)
+        return alm * unit.scale * self.instrument.uk_cmb_per(unit.base, channel) / per_mode(window[LMIN:])
+
+    @property
+    def assumptions(self) -> list[str]:
+        """Each once, with the channels that it concerns."""
+        channels: dict[str, list[str]] = {}
+        for label, one in zip(self.instrument.labels, self.maps, strict=True):
+            for text in one.assumptions():
+                channels.setdefault(text, []).append(label)
+        return [
+            f"{text} ({'every map' if len(labels) == len(self.maps) else 'channels: ' + ', '.join(labels)})."
+            for text, labels in channels.items()
+        ]
 
 
 def read_channels(
-    files: Sequence[Path], instrument: Instrument, lmax: int, manifest: Path | None = None
-) -> tuple[np.ndarray, list[Path]]:
-    """Harmonics (channel, mode), and each channel's file. Every header is checked before any map is read."""
+    files: Sequence[Path],
+    instrument: Instrument,
+    lmax: int,
+    manifest: Path | None = None,
+    *,
+    dropped: Collection[str] = (),
+) -> Observation:
+    """Every header is checked before any map is read."""
     rows = read_manifest(manifest) if manifest else {}
     given = {path.resolve() for path in files}
     if (unused := sorted(rows.keys() - given)) and (unlisted := sorted(given - rows.keys())):
@@ -190,26 +126,42 @@ def read_channels(
             f"{manifest} lists {unused[0]}, which was not given, and not {unlisted[0]}, which was. "
             "Its paths are relative to it: mend them."
         )
-    sources: dict[int, _Source] = {}
+    headers: dict[int, Header] = {}
     for path in files or rows:
-        source = _examine(path, rows.get(path.resolve(), {}), instrument, lmax)
-        if other := sources.get(source.channel):
-            label = instrument.labels[source.channel]
+        header = read_header(path, rows.get(path.resolve(), {}), instrument, dropped)
+        check_resolution(path, header.file.nside, lmax, header.conventions.band_limit)
+        if other := headers.get(header.channel):
+            label = instrument.labels[header.channel]
             raise UserError(
                 f"{other.file.path} and {path} are both the channel {label}. Give one file for each."
             )
-        sources[source.channel] = source
-    if missing := [label for channel, label in enumerate(instrument.labels) if channel not in sources]:
+        headers[header.channel] = header
+    if missing := [label for channel, label in enumerate(instrument.labels) if channel not in headers]:
         raise UserError(
             f"No file is given for the channels {', '.join(missing)}. Add them, or train with instrument.drop."
         )
-    alm = [
-        channel_harmonics(
-            s.file.path, s.file.read(s.file.stokes_columns(), s.ordering), s.conventions, instrument, c, lmax
-        )
-        for c, s in sorted(sources.items())
+    left = [
+        f"The manifest's rows for {', '.join(p.name for p in unused)} are not used, since those files are not given"
     ]
-    return np.array(alm), [sources[channel].file.path for channel in range(len(instrument))]
+    maps = [
+        ChannelMap(
+            h.file.path,
+            partial(h.file.read, h.file.stokes_columns(), h.ordering),
+            h.conventions,
+            h.assumptions + left * bool(files and unused),
+        )
+        for _, h in sorted(headers.items())
+    ]
+    return Observation(maps, instrument, lmax)
+
+
+def _stokes_of(source: str, values: np.ndarray) -> np.ndarray:
+    stokes: np.ndarray = np.ma.asarray(values, float).filled(np.nan)
+    if stokes.ndim != 2 or len(stokes) not in (2, 3) or not hp.isnpixok(stokes.shape[1]):
+        raise UserError(
+            f"{source} has the shape {stokes.shape}. Give Q and U, or I, Q and U, as HEALPix maps."
+        )
+    return stokes[-2:]
 
 
 def read_arrays(
@@ -218,9 +170,11 @@ def read_arrays(
     lmax: int,
     *,
     unit: str,
-    band_limit: int | None,
-) -> np.ndarray:
-    """Harmonics (channel, mode), from QU or IQU arrays by channel label: RING, Galactic and COSMO."""
+    band_limit: int | None = None,
+    polcconv: str | None = None,
+    coordsys: str | None = None,
+) -> Observation:
+    """From QU or IQU arrays in RING order, by channel label."""
     if not isinstance(maps, Mapping):
         raise UserError(f"Give the maps as a dict by channel label: {', '.join(instrument.labels)}.")
     named = {key if isinstance(key, str) else f"{key:g}": values for key, values in maps.items()}
@@ -229,16 +183,13 @@ def read_arrays(
             f"The maps are for {', '.join(map(str, maps))}. Give one for each of {', '.join(instrument.labels)}."
         )
     conventions = Conventions(
-        unit=resolve_unit("The call", unit), band_limit=_band_limit("The call", band_limit)
+        unit=resolve_unit("The call", unit),
+        band_limit=band_limit_of("The call", band_limit),
+        polcconv=standard("POLCCONV", polcconv, "The call"),
+        coordsys=standard("COORDSYS", coordsys, "The call"),
     )
-    alm = []
-    for channel, label in enumerate(instrument.labels):
-        source = f"maps[{label!r}]"
-        stokes: np.ndarray = np.ma.asarray(named[label], float).filled(np.nan)
-        if stokes.ndim != 2 or len(stokes) not in (2, 3) or not hp.isnpixok(stokes.shape[1]):
-            raise UserError(
-                f"{source} has the shape {stokes.shape}. Give Q and U, or I, Q and U, as HEALPix maps."
-            )
-        refuse_gaps(source, stokes[-2:])
-        alm.append(channel_harmonics(source, stokes[-2:], conventions, instrument, channel, lmax))
-    return np.array(alm)
+    sources = {f"maps[{label!r}]": named[label] for label in instrument.labels}
+    channels = [
+        ChannelMap(name, partial(_stokes_of, name, values), conventions) for name, values in sources.items()
+    ]
+    return Observation(channels, instrument, lmax)

@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from hpcsim.bmode import instrument
 from hpcsim.bmode.harmonics import LMIN, multipoles, per_mode
 from hpcsim.bmode.instrument import MIN_CHANNELS, Instrument, mission, read_instrument
 from hpcsim.bmode.mask import MIN_SKY_FRACTION, apodise, latitude_cut
@@ -40,6 +41,24 @@ class Observatory:
         self.nside, self.lmax, self.ell = job.sky.nside, job.sky.lmax, multipoles(job.sky.lmax)
         self.is_masked = job.mask.file is not None or job.mask.sky_fraction < 1
         self.noise = self.instrument.noise_spectra(self.lmax)
+
+    @property
+    def unused_columns(self) -> list[str]:
+        file = self.job.instrument.file
+        return instrument.unused_columns(file.path) if file else []
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What the simulations take for granted."""
+        job, unused = self.job, self.unused_columns
+        bands = "a top-hat band" if job.instrument.bandpass else "a single frequency, whatever its bandwidth"
+        scatter = job.simulation.noise_scatter
+        return [
+            f"Each channel has {bands}, a Gaussian beam, and no error of gain or angle.",
+            f"The noise is white and even, and within {scatter:.0%} of the instrument's table.",
+            f"The lensing power is {job.sky.lensing:g} times the theory's, and tau is {job.cosmology.tau:g}.",
+            *[f"The table's columns {', '.join(unused)} have no effect."] * bool(unused),
+        ]
 
     @property
     def sphere(self) -> Transform:

@@ -190,5 +190,6 @@ def report(assessment: Assessment, skies: Skies) -> Page:
         title="The CMB B-mode spectrum",
         headline=_headline(assessment),
         sections=sections,
+        assumptions=assessment.observatory.assumptions,
         metrics=assessment.metrics,
     )

@@ -155,9 +155,13 @@ def stokes_maps(e_and_b: np.ndarray, nside: int) -> np.ndarray:
     return ducc0.sht.synthesis(alm=to_complex(e_and_b), lmax=lmax_of(e_and_b), spin=2, **rings(nside))
 
 
+def e_and_b_modes(stokes: np.ndarray, lmax: int) -> np.ndarray:
+    """The least-squares E and B harmonics (2, mode) of a full-sky Q/U map (2, pixel)."""
+    return from_complex(_least_squares(np.asarray(stokes, float), lmax, 2, 1e-10), lmax)
+
+
 def b_modes(stokes: np.ndarray, lmax: int) -> np.ndarray:
-    """The least-squares B harmonics of a full-sky Q/U map (2, pixel)."""
-    return from_complex(_least_squares(np.asarray(stokes, float), lmax, 2, 1e-10)[1], lmax)
+    return e_and_b_modes(stokes, lmax)[1]
 
 
 def rough_b_modes(stokes: np.ndarray, lmax: int) -> np.ndarray:

@@ -18,11 +18,11 @@ from hpcsim.global21.cases import Case
 from hpcsim.global21.experiment import Experiment
 from hpcsim.global21.lessons import robust_network
 from hpcsim.global21.likelihood import compress
-from hpcsim.global21.posterior import THOROUGH_STARTS, Effort, best_fit, draw_posterior
+from hpcsim.global21.posterior import THOROUGH_STARTS, Effort, best_fit, infer_posterior
 from hpcsim.global21.refusal import misfits
 from hpcsim.global21.scores import rms_mk
 from hpcsim.global21.settings import Columns
-from hpcsim.global21.spectrum import OPTIONS, on_grid, read_spectrum
+from hpcsim.global21.spectrum import OPTIONS, Spectrum, on_grid, read_spectrum
 
 if TYPE_CHECKING:
     from hpcsim.global21.study import Global21Study
@@ -77,13 +77,31 @@ def _cautions(
     return cautions
 
 
+def _assumptions(experiment: Experiment, spectrum: Spectrum) -> list[str]:
+    ranges = ", ".join(
+        f"{name} {low:g} to {high:g}" for name, (low, high) in experiment.signal.ranges.items()
+    )
+    used, rows = len(experiment.frequency_mhz), len(spectrum.lines)
+    return [
+        f"There is a signal of the model's shape, with flat priors: {ranges}. A good fit shows that the model "
+        "can describe the spectrum, not that the feature is cosmological.",
+        "The noise is white, and the foreground and the antenna are as the job models them.",
+        *[
+            f"{rows - used} of the file's {rows} channels are left out: they are empty, have weight 0, or are "
+            "unused in the model."
+        ]
+        * (used < rows),
+        *[f"The file's columns {', '.join(map(repr, spectrum.unused))} are not used."]
+        * bool(spectrum.unused),
+    ]
+
+
 def _page(
-    path: Path,
+    spectrum: Spectrum,
     experiment: Experiment,
     spectrum_k: np.ndarray,
     samples: np.ndarray,
     best: np.ndarray,
-    rows: int,
 ) -> Page:
     frequency, noise = experiment.frequency_mhz, experiment.noise_k(best)
     residual = spectrum_k - experiment.spectrum_k(best)
@@ -95,7 +113,6 @@ def _page(
         "residual_rms_mK": float(rms_mk(residual)),
         "residual_lag1_correlation": correlation,
         "channels_used": len(frequency),
-        "cautions": _cautions(experiment, samples, whitened, correlation),
     }
     bands = zip(
         ("lo95", "lo68", "median", "hi68", "hi95"),
@@ -117,15 +134,14 @@ def _page(
         f"Best fit: {fit}. It leaves {result['residual_rms_mK']:.1f} mK rms in {len(frequency)} channels."
     )
     return Page(
-        title=f"The global 21-cm signal in {path.name}",
-        headline=" ".join([headline, *result["cautions"]]),
+        title=f"The global 21-cm signal in {spectrum.path.name}",
+        headline=headline,
+        assumptions=_assumptions(experiment, spectrum),
+        cautions=_cautions(experiment, samples, whitened, correlation),
         sections=[
             Section(
                 "Parameters",
                 [
-                    f"{len(frequency)} of the file's {rows} channels are used; any others are empty, have "
-                    "weight 0, or are unused in the model. A good fit shows that the model can describe the "
-                    "spectrum, not that the feature is cosmological.",
                     table,
                     Figure("posterior", "The joint posterior; the best fit is red.", corner),
                 ],
@@ -167,13 +183,17 @@ def apply(study: Global21Study, results: Results, files: Sequence[Path], options
     likelihood = compress(experiment, study.modes.on_channels(channels), spectrum_k[None])
     network = results.model(case.model).load_into(robust_network(study.job, experiment))
     rng = stream(study.job.seed, "apply", "posterior", 0)
-    samples = draw_posterior(likelihood, network.predict(likelihood.features()), effort=_EFFORT, rng=rng)
+    posterior = infer_posterior(likelihood, network.predict(likelihood.features()), effort=_EFFORT, rng=rng)
+    samples = posterior.samples
     if reasons := misfits(likelihood, samples)[0]:
         raise UserError(
             f"{files[0]} is refused, because the trained model cannot describe it: {'; '.join(reasons[:3])}. "
             "Check its column and units, or train a job whose foreground, signal and noise suit it."
         )
+    if not posterior.converged[0]:
+        raise UserError(
+            f"The sampler did not converge on {files[0]}, so no parameters are given. The noise is so low that "
+            "the posterior is too thin to find: narrow signal.ranges about the signal, and train again."
+        )
     shuffled = rng.permutation(samples[0])  # resampling leaves relatives side by side
-    return _page(
-        files[0], experiment, spectrum_k, shuffled, best_fit(likelihood, shuffled), len(spectrum.lines)
-    )
+    return _page(spectrum, experiment, spectrum_k, shuffled, best_fit(likelihood, shuffled))

@@ -15,7 +15,7 @@ from hpcsim.global21 import figures
 from hpcsim.global21.cases import Case
 from hpcsim.global21.lessons import robust_network
 from hpcsim.global21.likelihood import compress
-from hpcsim.global21.posterior import Effort, draw_posterior
+from hpcsim.global21.posterior import Effort, infer_posterior
 from hpcsim.global21.refusal import misfits
 from hpcsim.global21.scores import Summary
 
@@ -33,13 +33,14 @@ class Outcome:
     truth: np.ndarray
     summaries: dict[str, Summary]
     refused: float
+    unconverged: float
     examples: np.ndarray
 
     def scores(self) -> dict[str, dict[str, float]]:
         scores = {
             name: part.scores(self.case.experiment, self.truth) for name, part in self.summaries.items()
         }
-        scores["robust"]["refused"] = self.refused
+        scores["robust"] |= {"refused": self.refused, "unconverged": self.unconverged}
         return scores
 
 
@@ -52,12 +53,14 @@ def evaluate(
     effort = Effort(
         starts=job.evaluation.starts, particles=job.evaluation.particles, moves=job.evaluation.moves
     )
-    robust, alone, refused, examples = [], [], 0, np.empty(0)
+    robust, alone, refused, unconverged, examples = [], [], 0, 0, np.empty(0)
     for start in range(0, len(truth), _BATCH):
         rows, rng = slice(start, start + _BATCH), stream(job.seed, "evaluation", "posterior", start // _BATCH)
         likelihood = compress(experiment, study.modes, spectra_k[rows])
         mixture = network.predict(likelihood.features())
-        samples = draw_posterior(likelihood, mixture, effort=effort, rng=rng)
+        posterior = infer_posterior(likelihood, mixture, effort=effort, rng=rng)
+        samples = posterior.samples
+        unconverged += int(np.sum(~posterior.converged))
         robust.append(Summary.of(experiment, samples, truth[rows]))
         alone.append(
             Summary.of(experiment, experiment.from_unit(mixture.draw(effort.particles, rng)), truth[rows])
@@ -65,7 +68,7 @@ def evaluate(
         refused += sum(map(bool, misfits(likelihood, samples)))
         examples = examples if start else samples[:_EXAMPLES]
     summaries = {"robust": Summary.joined(robust), "network-alone": Summary.joined(alone)}
-    return Outcome(case, truth, summaries, refused / len(truth), examples)
+    return Outcome(case, truth, summaries, refused / len(truth), unconverged / len(truth), examples)
 
 
 def _case_section(outcome: Outcome) -> Section:
@@ -101,7 +104,7 @@ def _scores_section(metrics: pd.DataFrame) -> Section:
             "parameters whose range excludes zero. signal_rms_mK is the median error of the posterior-mean "
             "curve. refused is the share of these spectra that apply would turn away; they count in every "
             "score.",
-            table[[*_SHOWN, "refused"]].reset_index(),
+            table[[*_SHOWN, "refused", "unconverged"]].reset_index(),
             "The nrmse of each parameter, for robust:",
             by_parameter.pivot_table("value", "parameter", "instrument", sort=False).reset_index(),
         ],
@@ -152,6 +155,12 @@ def robust_report(study: Global21Study, results: Results) -> Page:
             Section("Calibration", calibration),
             *map(_case_section, outcomes),
             Section("Training", [loss]),
+        ],
+        cautions=[
+            f"The sampler did not converge on {outcome.unconverged:.2%} of the spectra of the instrument "
+            f"{outcome.case.instrument}. Their intervals may be wrong, and they count in every score."
+            for outcome in outcomes
+            if outcome.unconverged
         ],
         metrics=metrics,
     )

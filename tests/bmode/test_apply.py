@@ -1,6 +1,7 @@
 """From files made with healpy and pysm3 alone to C_ell and r."""
 
 import gzip
+import html
 import json
 import re
 from pathlib import Path
@@ -12,6 +13,8 @@ import pytest
 from outside_sky import OutsideSky, write
 
 from hpcsim.api import UserError, open_run
+from hpcsim.engine.files import shipped
+from hpcsim.studies import new_run
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +85,88 @@ def test_a_faulty_sky_gets_no_r(run, echo, outside, drawn, fault):
         run.apply(maps, unit="uK_CMB")
 
 
+@pytest.fixture(scope="module")
+def coarse(data, echo):
+    """Band-limited skies with r = 0, which are quick to analyse."""
+    channels = np.column_stack([echo.frequency_ghz, echo.fwhm_arcmin, echo.depth_uk_arcmin])
+    sky = OutsideSky(channels, ["d1", "s1", "a2"], 0, nside=64, pixwin=data / "pixwin", lmax=64)
+    return sky.draw(np.random.default_rng(0))[0]
+
+
+def applied(run, maps, **stated):
+    labels = run.reduced().channel.values
+    return run.apply(dict(zip(labels, maps, strict=True)), unit="uK_CMB", band_limit=64, **stated)
+
+
+def turned(maps, degrees):
+    cosine, sine = np.cos(np.radians(2 * degrees)), np.sin(np.radians(2 * degrees))
+    return np.array([[cosine, sine], [-sine, cosine]]) @ maps
+
+
+def in_frame(maps, frame):
+    rotator = hp.Rotator(coord=["G", frame])
+    alm = (hp.map2alm([0 * q, q, u], lmax=64, iter=5) for q, u in maps)
+    return np.array([hp.alm2map([rotator.rotate_alm(part) for part in one], 64)[1:] for one in alm])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda maps: maps * [[1], [-1]], "U has the wrong sign"),
+        (lambda maps: maps[:, ::-1], "Q and U are swapped. Exchange"),
+        (lambda maps: turned(maps, 45), "swapped, and one has the wrong sign"),
+        (lambda maps: turned(maps, 2), r"off by (1\.[89]|2|2\.[12]) degrees"),
+        (lambda maps: in_frame(maps, "C"), "in equatorial coordinates"),
+        (lambda maps: [*maps[:-1], *in_frame(maps[-1:], "E")], r"maps\['850'\] .* in ecliptic coordinates"),
+        (lambda maps: [*maps[:9], maps[9] * [[1], [-1]], *maps[10:]], "channels? 165"),
+        (lambda maps: maps * (hp.pix2vec(64, np.arange(12 * 64**2))[2] < 0.966), "unobserved sky"),
+    ],
+)
+def test_what_no_header_says_is_found_in_the_data(run, coarse, spoil, message):
+    with pytest.raises(UserError, match=message):
+        applied(run, spoil(coarse))
+
+
+def test_stated_conventions_are_used_and_unstated_ones_are_listed(run, coarse):
+    plain = applied(run, coarse)
+    stated = applied(run, in_frame(coarse, "C") * [[1], [-1]], polcconv="IAU", coordsys="equatorial")
+    assert not plain.detected and not plain.cautions
+    assert float(stated.r_upper95) == pytest.approx(float(plain.r_upper95), rel=0.02)
+    for word in ("COSMO", "Galactic"):
+        assert word in " ".join(plain.assumptions) and word not in " ".join(stated.assumptions)
+
+
+def test_dust_that_decorrelates_gets_a_result_with_a_caution(run, data, echo):
+    np.random.seed(0)  # noqa: NPY002 (d6 draws from the global generator)
+    channels = np.column_stack([echo.frequency_ghz, echo.fwhm_arcmin, echo.depth_uk_arcmin])
+    sky = OutsideSky(channels, ["d6", "s1", "a2"], 0, nside=64, pixwin=data / "pixwin", lmax=64)
+    found = applied(run, sky.draw(np.random.default_rng(0))[0])
+    assert not found.detected and "rougher than any in training" in found.cautions[0]
+
+
+def test_every_caution_and_assumption_reaches_each_output(hpcsim, tiny, tmp_path):
+    run = open_run(tiny)
+    files = run.export(tmp_path / "maps", 1)
+    terminal = hpcsim("apply", tiny, *files, "--out", tmp_path / "result").stdout
+    result = json.loads((tmp_path / "result/result.json").read_text())
+    page, found = html.unescape((tmp_path / "result/index.html").read_text()), run.apply_files(files)
+    assert (
+        found.posterior[-1] > 0.02 * found.posterior.max()
+        and "where the prior ends" in result["cautions"][-1]
+    )
+    assert (result["cautions"], result["assumptions"]) == (found.cautions, found.assumptions)
+    assert all(text in terminal and text in page for text in result["cautions"] + result["assumptions"])
+
+
+def test_a_column_that_the_simulations_cannot_model_must_be_acknowledged(tmp_path):
+    header, *rows = (shipped("bmode") / "missions/echo.csv").read_text().splitlines()[1:]
+    (tmp_path / "mine.csv").write_text("\n".join([f"{header},ell_knee", *(f"{row},30" for row in rows)]))
+    sets = [f"instrument.file={tmp_path / 'mine.csv'}"]
+    with pytest.raises(UserError, match="'ell_knee', which the simulations cannot model"):
+        new_run("bmode-quick", tmp_path / "run", sets).adopt(redo=False)
+    new_run("bmode-quick", tmp_path / "run", [*sets, "instrument.ignore=[ell_knee]"]).adopt(redo=False)
+
+
 def test_an_exported_sky_is_reduced_as_it_was_in_the_run(hpcsim, quick, run, tmp_path):
     hpcsim("export", quick, "--group", "evaluation", "--realization", 213, "--out", tmp_path / "maps")
     files = sorted(tmp_path.glob("maps/*.fits"))
@@ -91,7 +176,7 @@ def test_an_exported_sky_is_reduced_as_it_was_in_the_run(hpcsim, quick, run, tmp
 
     out = tmp_path / "result"
     hpcsim("apply", quick, *files, "--out", out)
-    assert "--redo" in hpcsim("apply", quick, *files, "--out", out, check=False).stderr
+    assert "Add --redo" in hpcsim("apply", quick, *files[1:], "--out", out, check=False).stderr
     assert (
         "No file is given" in hpcsim("apply", quick, *files[1:], "--out", out, "--redo", check=False).stderr
     )

@@ -96,3 +96,9 @@ def test_a_batch_is_cleaned_as_its_skies_are_and_keeps_a_bright_cmb(echo, sky, m
     assert difference(batch[0], clean(alm)) < 1e-6
     assert np.corrcoef(batch[1][high], cmb[high])[0, 1] > 0.96
     assert spectrum(batch[1])[-8:].mean() == pytest.approx(1e4 * spectrum(cmb)[-8:].mean(), rel=0.1)
+
+
+def test_bins_and_peaks_may_be_arrays(sky):
+    edges, peaks = [2, 12, 33], [8, 32]
+    np.testing.assert_array_equal(harmonic_ilc(sky[0], np.array(edges))[0], harmonic_ilc(sky[0], edges)[0])
+    np.testing.assert_array_equal(needlet_ilc(sky[0], 16, np.array(peaks)), needlet_ilc(sky[0], 16, peaks))

@@ -19,6 +19,15 @@ def test_a_latitude_cut_keeps_its_fraction_and_apodising_adds_nothing():
     assert not weights[~KEPT].any() and weights.max() == pytest.approx(1) and 0.55 < weights.mean() < 0.7
 
 
+def test_the_coupling_is_masters_for_a_smooth_mask():
+    """The mask 1 + a cos(theta) couples ell to its neighbours alone, with Wigner's closed form (Hivon et al. 2002)."""
+    a, ell = 0.8, np.arange(2, 25)
+    coupling = Mask(1 + a * hp.pix2vec(64, np.arange(12 * 64**2))[2], 24).coupling
+    taper = 3.0 ** (-2 * (ell / 24) ** 2)
+    expected = np.eye(23) + a**2 / 3 * (np.eye(23, k=1) * ell + np.eye(23, k=-1) * (ell + 1)) / (2 * ell + 1)
+    np.testing.assert_allclose(coupling, expected * taper[:, None] / taper / (1 + a**2 / 3), atol=1e-3)
+
+
 def test_corrected_spectra_are_unbiased(theory):
     cl, mask = theory.spectrum(0.01), Mask(apodise(KEPT), 47)
     alm = np.random.default_rng(0).standard_normal((2000, count_modes(47))) * per_mode(np.sqrt(cl))
@@ -40,6 +49,12 @@ def test_a_mask_file_is_read_in_any_ordering_and_frame(tmp_path):
     hp.write_map(tmp_path / "celestial.fits", hp.Rotator(coord="GC").rotate_map_pixel(fine), coord="C")
     for name in ("nested.fits", "celestial.fits"):
         assert np.mean(read_mask(tmp_path / name, 16) == (hp.ud_grade(fine, 16) > 0.5)) > 0.98
+
+
+@pytest.mark.parametrize("filler", [hp.UNSEEN, np.nan])
+def test_a_mask_may_mark_its_cut_as_unseen(tmp_path, filler):
+    hp.write_map(tmp_path / "m.fits", np.where(KEPT, 1.0, filler))
+    np.testing.assert_array_equal(read_mask(tmp_path / "m.fits", 16), KEPT)
 
 
 def test_a_file_of_several_masks_needs_a_column(tmp_path):

@@ -1,6 +1,7 @@
 """The reader of users' maps, on three small band-limited files."""
 
 import gzip
+import re
 
 import healpy as hp
 import numpy as np
@@ -30,7 +31,9 @@ def files(tmp_path):
 
 
 def assert_reads(files, manifest=None):
-    np.testing.assert_allclose(read_channels(files, THREE, 47, manifest)[0], B, atol=1e-5)
+    np.testing.assert_allclose(
+        read_channels(files, THREE, 47, manifest).e_and_b, np.stack([E, B], 1), atol=1e-5
+    )
 
 
 def test_files_are_matched_in_any_order(files):
@@ -66,6 +69,16 @@ def cut(path, compress=lambda content: content):
     path.write_bytes(content[: len(content) // 2])
 
 
+def write_explicit(path, pixels, first=0):
+    q, u = stokes(1)[:, pixels]
+    columns = {"PIXEL": ("K", pixels + first), "Q_RMS": ("D", q**2), "Q": ("D", q), "U": ("D", u)}
+    table = fits.BinTableHDU.from_columns(
+        [fits.Column(n, f, "uK_CMB", array=a) for n, (f, a) in columns.items()]
+    )
+    table.header.update(INDXSCHM="EXPLICIT", NSIDE=32, ORDERING="RING", FREQ=145, BANDLIM=47, FIRSTPIX=first)
+    table.writeto(path, overwrite=True)
+
+
 def spoil(value):
     maps = stokes(1)
     maps[1, 7] = value
@@ -93,7 +106,18 @@ def spoil(value):
             lambda p: hp.write_map(p, [stokes(1)[0]] * 3, column_names=["I", "HITS", "II"], overwrite=True),
             "no Q and U",
         ),
-        (lambda p: hp.write_map(p, stokes(1), partial=True, overwrite=True), "partial sky"),
+        (lambda p: write_explicit(p, np.arange(9000)), "partial sky"),
+        (lambda p: write_explicit(p, np.arange(12288) // 2), "PIXEL that repeats"),
+        (lambda p: write(p, spoil(-999), 145, BANDLIM=47, BAD_DATA=-999), "BAD_DATA"),
+        (lambda p: write(p, spoil(np.inf), 145, BANDLIM=47), "unobserved sky"),
+        (
+            lambda p: write(p, stokes(1), 145, BANDLIM=47, POLCCONV="COSMO", POLCONV="IAU"),
+            "has both POLCCONV",
+        ),
+        (lambda p: fits.setval(p, "ORDERING", value="NESTED", ext=0), "has both ORDERING"),
+        (lambda p: fits.setval(p, "BUNIT", value="K_CMB", ext=0), "has the units"),
+        (lambda p: fits.setval(p, "NSIDE", value="64", ext=1), "the pixels of nside 32"),
+        (lambda p: fits.setval(p, "TTYPE1", value="Q_STOKES", ext=1), "has both Q_STOKES and Q_POL"),
         (lambda p: fits.delval(p, "FREQ", ext=1), "has no FREQ"),
         (lambda p: fits.delval(p, "ORDERING", ext=1), "has no ORDERING"),
         (cut, "is truncated"),
@@ -105,13 +129,63 @@ def spoil(value):
 def test_a_refusal_names_the_file_and_the_cause(files, change, message):
     change(files[1])
     with pytest.raises(UserError, match=message) as refusal:
-        read_channels(files, THREE, 47)
+        assert_reads(files)
     assert str(files[1]) in str(refusal.value)
 
 
 def test_a_header_may_give_its_numbers_as_floats_or_text(files):
     write(files[1], stokes(1), 145, BANDLIM=47.0, FWHM="7.7 arcmin")
     assert_reads(files)
+
+
+@pytest.mark.parametrize(
+    "cards",
+    [
+        {"INDXSCHM": "EXPLICIT"},
+        {"NSIDE": "32"},
+        {"TUNIT2": "uK, thermodynamic", "TUNIT3": "uK, thermodynamic", "FIRSTPIX": 1}
+        | {"TTYPE2": "Stokes Q", "TTYPE3": "Stokes U"},
+    ],
+)
+def test_headers_in_public_use_are_read(files, cards):
+    for key, value in cards.items():
+        fits.setval(files[1], key, value=value, ext=1)
+    assert_reads(files)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_whole_sky_with_a_column_of_pixels_is_read(files, first):
+    write_explicit(files[1], np.random.default_rng(0).permutation(12288), first)
+    assert_reads(files)
+
+
+@pytest.mark.parametrize("card", ["POLCONV", "POL_CONV"])
+def test_a_misspelt_card_is_read(files, card):
+    write(files[1], stokes(1) * [[1], [-1]], 145, BANDLIM=47, **{card: "IAU"})
+    assert_reads(files)
+
+
+@pytest.mark.parametrize("name", ["Ka band", "030"])
+def test_a_bands_name_needs_a_manifest_and_is_mentioned(files, tmp_path, name):
+    write(files[0], stokes(0), name, BANDLIM=47)
+    with pytest.raises(UserError, match="give its channel in a manifest"):
+        assert_reads(files)
+    (tmp_path / "maps.csv").write_text("file,channel\n0.fits,28")
+    assert_reads(files, tmp_path / "maps.csv")
+    assert re.search(
+        "FREQ is .*channels: 28", read_channels(files, THREE, 47, tmp_path / "maps.csv").assumptions[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("dropped", "message"), [(["L4-140"], "L4-140, which the run drops"), ([], "is none of")]
+)
+def test_a_channel_that_the_run_lacks_does_not_stand_in_for_another(tmp_path, dropped, message):
+    litebird = mission("litebird")
+    others = litebird.select([c for c, label in enumerate(litebird.labels) if label != "L4-140"])
+    file = write(tmp_path / "a.fits", stokes(0), 140, BANDLIM=47, CHANNEL="L4-140")
+    with pytest.raises(UserError, match=message):
+        read_channels([file], others, 47, dropped=dropped)
 
 
 def test_a_manifest_of_other_files_is_not_ignored(files, tmp_path):
@@ -132,6 +206,7 @@ def test_a_missing_channel_is_named(files):
     [
         ("file,unit\n1.fits,K_CMB", "but the manifest says"),
         ("file,ordering\n1.fits,nested", "but the manifest says"),
+        ("file,lmax\n1.fits,64", "BANDLIM = 47, but the manifest says 64"),
         ("file,channel\n1.fits,28", "could be the channel 28 or 145"),
         ("file,polconv\n1.fits,IAU", "unknown column 'polconv'"),
         ("file,unit\n9.fits,K_CMB", "line 2"),
@@ -157,7 +232,9 @@ def test_wmap_is_refused_for_its_unit_and_read_with_a_manifest(data, tmp_path):
         f"file,channel,unit,lmax\n{files[0]},V,mK_CMB,64\n{files[1]},W,mK_CMB,64\n"
     )
     window = per_mode(hp.pixwin(32, pol=True, lmax=47, datapath=str(data / "pixwin"))[1][2:])
-    for file, alm in zip(files, read_channels(files, wmap, 47, tmp_path / "maps.csv")[0], strict=True):
+    for file, alm in zip(
+        files, read_channels(files, wmap, 47, tmp_path / "maps.csv").e_and_b[:, 1], strict=True
+    ):
         expected = hp.map2alm(1e3 * hp.read_map(file, None, dtype=float), lmax=64, iter=10)[2]
         expected = from_complex(expected, 64)[: len(alm)] / window
         np.testing.assert_allclose(alm, expected, atol=1e-3 * expected.std())

@@ -6,10 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from scipy import stats
 
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import check, read_job
 from hpcsim.global21.settings import Global21Job
+from hpcsim.global21.signal import tanh_signal
 from hpcsim.global21.study import Global21Study
 from hpcsim.studies import finished_run
 
@@ -72,6 +74,33 @@ def test_other_form_and_unused_channels_change_nothing(edges_run, edges_file, tm
         assert first["parameters"][name] == pytest.approx(second["parameters"][name], abs=error / 5)
 
 
+def test_the_seed_decides_the_first_weights(hpcsim, tmp_path):
+    weights = []
+    for seed in (1, 2):
+        sets = [
+            f"seed={seed}",
+            "simulation.realizations=40",
+            "channels.count=64",
+            "evaluation.realizations=1",
+        ]
+        folder = run(
+            hpcsim,
+            "global21-quick",
+            tmp_path / str(seed),
+            *sets,
+            "training={max_epochs=1, learning_rate=1e-9}",
+        )
+        weights.append(finished_run(folder).model("robust-perfect").state["first.weight"].ravel())
+    assert abs(np.corrcoef(weights)[0, 1]) < 0.1
+
+
+def test_the_network_alone_learns_the_signal(hpcsim, tmp_path):
+    sets = ["channels.count=128", "evaluation={realizations=96, starts=4, particles=64, moves=1}"]
+    scores = metrics(run(hpcsim, "global21-quick", tmp_path / "run", *sets))["network-alone", "perfect"]
+    # For a range of 0.5 to 1.5, the best blind guess has a relative error of sqrt(1 - 0.75 ln(3)²) = 0.31.
+    assert scores["nrmse"] < 0.23 and scores["coverage95"] > 0.9
+
+
 def test_nonsense_is_refused(edges_run, tmp_path):
     table = np.column_stack(
         [50.012207 + 0.390625 * np.arange(128), np.random.default_rng(0).uniform(1, 1e8, 128)]
@@ -108,6 +137,24 @@ def test_paper_recipe_reads_the_foreground(hpcsim, tmp_path):
     stored = xr.open_zarr(folder / "sims.zarr", group="train", consolidated=False).spectrum
     signal = stored.sel(case="paper-line-perfect") - stored.sel(case="paper-line-no-signal-perfect")
     np.testing.assert_allclose(signal[:, 0], -0.03834, atol=1e-4)  # ARES at 20 MHz, for every model
+
+
+@pytest.mark.parametrize("storage", ["maps", "seeds"])
+def test_stored_spectra_follow_the_papers_equations(hpcsim, tmp_path, storage):
+    sets = [f"simulation={{realizations=20, storage='{storage}'}}", "evaluation.realizations=200"]
+    sets += ["channels.count=64", "instrument.cases=[simple]"]
+    for stage in ("simulate", "reduce"):
+        hpcsim(
+            stage, "global21-quick", "--out", tmp_path, "--ranks", 1, *(w for s in sets for w in ("--set", s))
+        )
+    found = xr.open_zarr(tmp_path / "reduced.zarr", group="evaluation").isel(case=0).load()
+    mhz, (t0, a1, a2, a3) = found.channel.values, found.parameters.values[:, 7:].T[..., None]
+    x = np.log(mhz / 80)
+    foreground = t0 * np.exp(a1 * x + a2 * x**2 + a3 * x**3)
+    gain = 1 - (0.4 + 0.5 * np.sin(0.044 * mhz + 0.7)) ** 2
+    expected = (foreground + tanh_signal(mhz, found.parameters.values[:, :7])) * gain
+    sigmas = (found.spectrum.values - expected) / foreground * np.sqrt(140e6 / 63 * 3600 * 1000)
+    assert stats.kstest(sigmas.ravel(), "norm").pvalue > 0.001
 
 
 def test_seeds_and_maps_reduce_to_the_same():
