@@ -1,4 +1,8 @@
+import json
 import shutil
+import subprocess
+import sys
+import tracemalloc
 
 import healpy as hp
 import numpy as np
@@ -11,19 +15,100 @@ from hpcsim.bmode.galaxy import random_galaxy
 from hpcsim.bmode.harmonics import cross_spectra, from_complex
 from hpcsim.bmode.instrument import Instrument, mission
 from hpcsim.bmode.pysm import pysm_sky
+from hpcsim.engine.streams import stream
 
 
-def direct_pysm(presets, ghz, weights=None):
+def direct_pysm(presets, ghz, weights=None, nside=64):
     import pysm3
     import pysm3.units as u
 
-    emission = pysm3.Sky(nside=64, preset_strings=presets).get_emission(ghz * u.GHz, weights)
+    emission = pysm3.Sky(nside=nside, preset_strings=presets).get_emission(ghz * u.GHz, weights)
     maps = (emission * pysm3.bandpass_unit_conversion(ghz * u.GHz, weights, u.uK_CMB)).value
     return from_complex(hp.map2alm(maps.astype(float), lmax=47)[2], 47)
 
 
 def one_channel(ghz, bandwidth=0.0):
     return Instrument(("only",), *np.array([[ghz], [10.0], [1.0], [bandwidth]]))
+
+
+def channels(ghz, bandwidths=0.0):
+    return Instrument(
+        tuple(map(str, range(len(ghz)))), *np.array(np.broadcast_arrays(ghz, 10, 1.0, bandwidths))
+    )
+
+
+def amplitude(alm, template):
+    return alm @ template / (template @ template)
+
+
+@pytest.fixture
+def write_template(tmp_path, monkeypatch):
+    """Write smooth random maps under a name that pysm3 asks for, into a PYSM_LOCAL_DATA of the test's own."""
+    monkeypatch.setenv("PYSM_LOCAL_DATA", str(tmp_path / "templates"))
+    rng = np.random.default_rng(0)
+
+    def write(name, nside, columns=1, unit=""):
+        path = tmp_path / "templates" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        alm = rng.standard_normal((columns, hp.Alm.getsize(40), 2)) @ [1, 1j]
+        maps = [2 + hp.alm2map(row, nside) / 50 for row in alm]
+        hp.write_map(path, maps, dtype=np.float32, column_units=unit)
+
+    return write
+
+
+@pytest.mark.parametrize("name", ["co1", "co2", "co3"])
+def test_co_lines_fall_in_the_bands_that_hold_them(write_template, name):
+    for file in ("HFI_CompMap_CO-Type1_512_R2.00_ring.fits", "mcmoleCO_HGL_512.fits"):
+        write_template(f"co/{file}", 64, columns=3)
+    for file in ("psimap_dust90_512.fits", "gmap_dust90_512.fits"):
+        write_template(f"co/{file}", 64)
+    bands = [(119.0, 36.0), (166.0, 50.0), (290.0, 140.0)]  # with one line, none and two
+    alm, sources = pysm_sky(name, channels(*np.transpose(bands)), 47, nside=64, seed=0)
+    for found, (ghz, width) in zip(alm[0], bands, strict=True):
+        expected = direct_pysm([name], np.linspace(ghz - width / 2, ghz + width / 2, 300), np.ones(300))
+        np.testing.assert_allclose(found, expected, atol=1e-3 * expected.std())
+    is_polarized = name != "co1"
+    assert alm[0].any(axis=1).tolist() == [is_polarized, False, is_polarized]
+    assert (f"the band integration of {name}" in sources) == is_polarized
+    assert not any(source.startswith("/") for source in sources)
+
+
+@pytest.mark.parametrize(("stored", "expected"), [(128, 128), (1024, 512)])
+def test_pysm_2_models_run_at_512_or_their_templates_nside(write_template, stored, expected):
+    for stokes in "tqu":
+        write_template(f"pysm_2/synch_{stokes}_new.fits", stored)
+    alm, sources = pysm_sky("s0", one_channel(30), 47, nside=None, seed=0)
+    assert sources["the nside of s0"] == str(expected)
+    truth = direct_pysm(["s0"], 30.0, nside=expected)
+    np.testing.assert_allclose(alm[0, 0], truth, atol=1e-4 * truth.std())
+
+
+def test_each_component_has_its_own_nside(write_template):
+    write_template("synch/synch_template_nside2048_2023.02.25.fits", 1024, columns=3, unit="uK_RJ")
+    write_template("pysm_2/ff_t_new.fits", 64)
+    sources = pysm_sky("s4f1", one_channel(30), 20, nside=None, seed=0)[1]
+    assert (sources["the nside of s4"], sources["the nside of f1"]) == ("1024", "64")
+
+
+def test_a_job_leaves_the_nside_to_pysm(write_template, hpcsim, tmp_path):
+    for stokes in "tqu":
+        write_template(f"pysm_2/synch_{stokes}_new.fits", 128)
+    options = ["--ranks", 1, "--set", "simulation.storage=seeds", "--set", "evaluation.foregrounds=[s0]"]
+    hpcsim("simulate", JOB, "--out", tmp_path / "run", *options)
+    inputs = json.loads((tmp_path / "run/provenance.json").read_text())["inputs"]
+    assert inputs["evaluation"]["the nside of s0"] == "128"
+
+
+def test_the_memory_is_estimated_without_pysm3_or_its_templates(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYSM_LOCAL_DATA", str(tmp_path))
+    program = (
+        "import sys; from hpcsim.bmode.pysm import peak_bytes as peak;"
+        "assert peak('d1s1', 64) < peak('d1s1', None) == peak('d1s1', 512) < 2e9;"
+        "assert peak('d1s5', None) == peak('s5', 2048) > 12 * 2048**2 * 3 * (4 + 8);"
+        "assert 'pysm3' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.usefixtures("data")
@@ -51,6 +136,56 @@ class TestPySM:
             skies.append(pysm_sky("d6", one_channel(100), 47, nside=64, seed=seed, draws=2)[0])
         np.testing.assert_array_equal(skies[0], skies[1])
         assert not np.allclose(skies[0], skies[2]) and not np.allclose(*skies[0])
+
+    def test_d6_at_single_frequencies_is_pysm3s_own_draw(self):
+        alm, sources = pysm_sky("d6", channels([100, 100, 220]), 47, nside=64, seed=3, draws=2)
+        for draw in range(2):
+            np.random.seed(stream(3, "pysm", "d6", draw).integers(2**32))  # noqa: NPY002
+            first, second = (direct_pysm(["d6"], ghz) for ghz in (100.0, 220.0))
+            np.testing.assert_allclose(alm[draw], [first, first, second], atol=1e-4 * first.std())
+        assert all(source.endswith(".fits") for source in sources)
+
+    def test_d6_in_a_band_has_pysm3s_decorrelation(self):
+        import pysm3
+        import pysm3.units as u
+
+        band = np.linspace(170, 230, 8) * u.GHz
+        d1, d6 = (pysm3.Sky(nside=1, preset_strings=[name]) for name in ("d1", "d6"))
+        plain = d1.get_emission(band)[1].value
+        np.random.seed(0)  # noqa: NPY002
+        expected = [amplitude(d6.get_emission(band)[1].value, plain) for _ in range(300)]
+        alm, sources = pysm_sky("d6", one_channel(200, 60), 16, nside=64, seed=0, draws=300)
+        found = amplitude(alm[:, 0], pysm_sky("d1", one_channel(200, 60), 16, nside=64, seed=0)[0][0, 0])
+        assert np.std(found) == pytest.approx(np.std(expected), rel=0.15)
+        assert np.mean(found) == pytest.approx(np.mean(expected), abs=0.03)
+        assert "the band integration of d6" in sources
+
+    @pytest.mark.parametrize(("bandwidth", "tolerance"), [(0, 1e-9), (100, 0.02)])
+    def test_d6_is_d1_at_353_ghz(self, bandwidth, tolerance):
+        d1, d6 = (
+            pysm_sky(name, one_channel(353, bandwidth), 20, nside=64, seed=0)[0] for name in ("d1", "d6")
+        )
+        assert np.std(d6 - d1) < tolerance * np.std(d1)
+
+    def test_coarse_templates_are_used_at_their_own_nside(self):
+        (fixed, before), (native, after) = (
+            pysm_sky("d1s1a2", one_channel(100, 20), 47, nside=nside, seed=0) for nside in (64, None)
+        )
+        np.testing.assert_array_equal(native, fixed)
+        assert after == before | {f"the nside of {name}": "64" for name in ("d1", "s1", "a2")}
+
+    @pytest.mark.parametrize("name", ["s1", "d6"])
+    def test_memory_does_not_grow_with_the_channels(self, name):
+        def peak(count):
+            tracemalloc.start()
+            try:
+                pysm_sky(name, channels(30.0 + 20 * np.arange(count), 10), 16, nside=128, seed=0)
+                return tracemalloc.get_traced_memory()[1]
+            finally:
+                tracemalloc.stop()
+
+        pysm_sky(name, one_channel(30), 16, nside=64, seed=0)  # so that numba has compiled
+        assert peak(4) < 1.2 * peak(1)
 
     def test_the_ilc_has_its_reference_bias(self, hpcsim, tmp_path):
         sets = ["simulation.storage=seeds", "simulation.realizations=150", "evaluation.realizations=2000"]
