@@ -2,8 +2,7 @@
 # {% block purpose %}{% endblock %}
 
 #SBATCH --job-name={{ name }}-{{ stage }}
-#SBATCH --chdir="{{ folder }}"
-#SBATCH --output=logs/slurm-{{ stage }}-%j.out
+#SBATCH --output=/dev/null
 #SBATCH --open-mode=append
 #SBATCH --nodes={{ wants.nodes }}
 #SBATCH --ntasks={{ wants.tasks }}
@@ -27,6 +26,32 @@
 warned= pid=
 trap 'warned=yes; [ -z "$pid" ] || kill -USR1 "$pid"' USR1
 
+# The run folder is the one that this script lies in, wherever that is by now. hpcsim submit names it. Otherwise,
+# since SLURM runs a copy of the script, ask it for the original.
+folder=${1:-}
+if [ -z "$folder" ]; then
+    script=$0
+    if [ "${0##*/}" = slurm_script ]; then
+        script=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=//p' | head -n 1)
+        [[ $script = /* ]] || script=$SLURM_SUBMIT_DIR/$script
+    fi
+    script=$(readlink -e -- "$script") && folder=${script%/*/*}
+fi
+job=$folder/{{ job | quote }}
+log=slurm-{{ stage }}-${SLURM_JOB_ID:-}.out
+if [ -z "$folder" ] || [ ! -f "$job" ] || ! cd "$folder"; then
+    echo "There is no $job. Give sbatch this script by its path, in the slurm/ of its run folder." | tee -a "$log"
+    exit 1
+fi
+if [ /dev/stdout -ef /dev/null ]; then mkdir -p logs && exec >>"logs/$log" 2>&1; fi
+
+# sbatch --export=NONE would empty the environment of each srun too.
+export SLURM_EXPORT_ENV=ALL
+{% for variable, value in locations.items() %}
+[ -n "${{ variable }}" ] || export {{ variable }}={{ value | quote }}
+{% endfor %}
+hpcsim_arguments=({{ stage }} "$job" --out "$folder")  # safe from the variables that the setup sets
+
 set -e
 {% for line in site.setup %}
 {{ line }}
@@ -41,8 +66,7 @@ for _ in $(seq 1 "${SLURM_RESTART_COUNT:-0}"); do srun --nodes=1 --ntasks=1 --mp
 {% endif %}
 status={{ requeue_status }}
 if [ -z "$warned" ]; then
-    {{ python | quote }} -P -m hpcsim {{ stage }} {{ job | quote }} \
-        --out {{ folder | quote }}{% block launch %} \
+    {{ python | quote }} -P -m hpcsim "${hpcsim_arguments[@]}"{% block launch %} \
         --ranks {{ wants.tasks }} --launcher {{ site.launcher | quote }}{% endblock %} &
     pid=$!
     wait "$pid"; status=$?

@@ -9,10 +9,10 @@ import sys
 import sysconfig
 import threading
 from collections import deque
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import psutil
 
@@ -23,6 +23,17 @@ ERROR_MARK = "hpcsim error: "
 _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMBA", "DUCC0", "NUMEXPR")
 # glibc would hand each batch's arrays back to the kernel, and page faults would cost more than the work.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+
+
+def data_locations() -> dict[str, str]:
+    """The variables that say where the cache and the templates are, for processes that may not inherit them."""
+    names = ("HPCSIM_CACHE", "XDG_CACHE_HOME", "PYSM_LOCAL_DATA")
+    return {name: str(Path(os.environ[name]).absolute()) for name in names if os.environ.get(name)}
+
+
+def _thread_limits(threads: int) -> dict[str, str]:
+    pools = {f"{pool}_NUM_THREADS": str(threads) for pool in _THREAD_POOLS}
+    return pools | {"ZARR_THREADING__MAX_WORKERS": "1"}
 
 
 def available_cores() -> int:
@@ -65,8 +76,8 @@ class Resources:
 
     def environment(self, threads: int) -> dict[str, str]:
         environment = _KEEP_MEMORY | dict(os.environ)
-        environment |= {f"{pool}_NUM_THREADS": str(threads) for pool in _THREAD_POOLS}
-        environment |= {"ZARR_THREADING__MAX_WORKERS": "1", "PYTHONUNBUFFERED": "1"}
+        environment |= _thread_limits(threads) | {"PYTHONUNBUFFERED": "1"}
+        environment["SLURM_EXPORT_ENV"] = "ALL"  # srun would inherit the NONE of sbatch --export=NONE
         if self.launcher is None:
             environment["UCX_TLS"] = "self,sm"  # shared memory, and no TCP port
         return environment
@@ -82,7 +93,10 @@ class Ranks:
         self._errors: list[str] = []
         self._tail: deque[str] = deque(maxlen=3)
         parent = f"{os.getpid()}@{socket.gethostname()}"
-        program: Sequence[str] = [sys.executable, "-P", "-m", "hpcsim.cli.rank", stage, str(size), parent]
+        program = [sys.executable, "-P", "-m", "hpcsim.cli.rank", stage, str(size), parent]
+        # As arguments, because some launchers drop the environment, and encoded, because some use a shell.
+        needed = {"HPCSIM_RUN": str(folder)} | data_locations() | _thread_limits(threads)
+        program += [f"{name}={quote(os.fsencode(value))}" for name, value in needed.items()]
         command = [*resources.command(size), *program]
         journal.log(f"starting {shlex.join(command)}")
         environment = resources.environment(threads)
@@ -90,8 +104,7 @@ class Ranks:
             environment["SLURM_KILL_BAD_EXIT"] = "1"
         self._process = subprocess.Popen(
             command,
-            # In the environment, because some launchers pass their arguments through a shell.
-            env=environment | {"HPCSIM_RUN": str(folder)},
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -1,7 +1,10 @@
 import json
+import os
 import re
+import shutil
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from kills import JOB, checksums
@@ -33,6 +36,13 @@ def state(slurm, job):
 
 def wait_for_the_queue(slurm):
     wait_for(lambda: not slurm("squeue", "-h").stdout, 300, step=0.5)
+
+
+def run_script(slurm, *arguments):
+    """The state in which a bare sbatch ends. `sbatch --wait` would look only every 32 seconds."""
+    job = slurm("sbatch", "--parsable", *arguments).stdout.strip()
+    wait_for_the_queue(slurm)
+    return state(slurm, job)
 
 
 def test_a_submitted_job_equals_a_local_run_whatever_its_folder_is_called(slurm, hpcsim, unbroken, tmp_path):
@@ -94,8 +104,88 @@ def test_a_dry_run_writes_scripts_that_a_bare_sbatch_takes(slurm, hpcsim, unbrok
     folder = tmp_path / "run"
     hpcsim("submit", JOB, "--out", folder, "--site", site_file(tmp_path), "--dry-run")
     assert not slurm("squeue", "-h").stdout and not (folder / "sims.zarr").exists()
-    assert slurm("sbatch", "--wait", folder / "slurm/simulate.sbatch").returncode == 0
+    assert run_script(slurm, folder / "slurm/simulate.sbatch") == "COMPLETED"
     assert checksums(folder, ["sims.zarr"]) == checksums(unbroken, ["sims.zarr"])
+
+
+def files_of(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("relocate", [shutil.copytree, shutil.move])
+def test_a_script_works_on_the_folder_that_it_lies_in(
+    slurm, hpcsim, unbroken, tmp_path, monkeypatch, relocate
+):
+    old, new = tmp_path / "old", tmp_path / "it's $(touch injected) ü"
+    hpcsim("submit", JOB, "--out", old, "--site", site_file(tmp_path), "--dry-run")
+    relocate(old, new)
+    before = files_of(old)
+    monkeypatch.chdir(old if old.exists() else tmp_path)
+    assert run_script(slurm, os.path.relpath(new / "slurm/simulate.sbatch")) == "COMPLETED"
+    assert files_of(old) == before
+    assert checksums(new, ["sims.zarr"]) == checksums(unbroken, ["sims.zarr"])
+    (log,) = tmp_path.rglob("slurm-*.out")
+    assert log.parent == new / "logs" and "simulate" in log.read_text()
+    assert not list(tmp_path.rglob("injected"))
+
+
+def test_a_script_outside_a_run_folder_says_so(slurm, hpcsim, tmp_path, monkeypatch):
+    hpcsim("submit", JOB, "--out", tmp_path / "run", "--site", site_file(tmp_path), "--dry-run")
+    monkeypatch.chdir(tmp_path)
+    assert run_script(slurm, shutil.copy("run/slurm/simulate.sbatch", "mine.sbatch")) == "FAILED"
+    assert "in the slurm/ of its run folder" in next(tmp_path.glob("slurm-*.out")).read_text()
+    assert not (tmp_path / "run/sims.zarr").exists()
+
+
+def test_queued_jobs_hold_their_folder_and_not_its_copy(slurm, hpcsim, copy, tmp_path):
+    folder = copy()
+    hpcsim("submit", JOB, "--out", folder, "--site", site_file(tmp_path, 'options = ["--begin=now+1hour"]'))
+    try:
+        twin = shutil.copytree(folder, tmp_path / "twin")
+        assert f"scancel {jobs_of(folder)['report']}." in hpcsim("verify", folder, check=False).stderr
+        hpcsim("verify", twin)
+    finally:
+        slurm("scancel", *jobs_of(folder).values())
+
+
+def test_a_job_that_is_exported_no_environment_runs_with_the_same_cache(slurm, hpcsim, unbroken, tmp_path):
+    folder = tmp_path / "run"
+    site = site_file(tmp_path, """setup = ['echo "cache: $(srun -n 1 printenv HPCSIM_CACHE)"']""")
+    hpcsim("submit", JOB, "--out", folder, "--site", site, "--dry-run")
+    assert run_script(slurm, "--export=NONE", folder / "slurm/simulate.sbatch") == "COMPLETED"
+    assert checksums(folder, ["sims.zarr"]) == checksums(unbroken, ["sims.zarr"])
+    assert f"cache: {os.environ['HPCSIM_CACHE']}" in next(folder.glob("logs/slurm-*.out")).read_text()
+
+
+def test_ranks_need_no_environment_from_their_launcher(slurm, hpcsim, unbroken, tmp_path):
+    folder = tmp_path / "100% ü"
+    hpcsim("simulate", JOB, "--out", folder, "--ranks", 2, "--launcher", "srun --mpi=pmi2 --export=NONE")
+    assert checksums(folder, ["sims.zarr"]) == checksums(unbroken, ["sims.zarr"])
+
+
+def test_a_preempted_job_frees_its_folder(slurm, hpcsim, copy):
+    with Path(os.environ["SLURM_CONF"]).open("a") as configuration:
+        configuration.write(
+            "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\n"
+            "PartitionName=urgent Nodes=ALL PriorityTier=9 State=UP\n"
+        )
+    slurm("scontrol", "reconfigure")
+    folder = copy()
+    options = ["--parsable", "--ntasks=4", f"--chdir={folder}", "--output=/dev/null"]
+    job = slurm("sbatch", *options, "--wrap=sleep 100").stdout.strip()
+    (folder / "records/slurm.json").write_text(json.dumps({"report": job}))
+    wait_for(lambda: state(slurm, job) == "RUNNING", step=0.2)
+    slurm("sbatch", *options, "--partition=urgent", "--wrap=true")
+    wait_for(lambda: state(slurm, job) == "PREEMPTED", step=0.2)
+    hpcsim("verify", folder)
+    wait_for_the_queue(slurm)
+
+
+def test_stages_on_different_clusters_are_refused(slurm, hpcsim, tmp_path):
+    site = site_file(tmp_path, 'report = { options = ["--clusters=other"] }')
+    done = hpcsim("submit", JOB, "--out", tmp_path / "run", "--site", site, check=False)
+    assert "train names no cluster, report names other" in done.stderr
+    assert not slurm("squeue", "-h").stdout
 
 
 def test_a_dry_run_discards_nothing(hpcsim, unbroken, copy, tmp_path):
