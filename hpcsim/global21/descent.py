@@ -7,13 +7,13 @@ import numpy as np
 from hpcsim.global21.likelihood import Likelihood
 from hpcsim.global21.mixture import PRIOR_WIDTH, Mixture, logistic, logit
 
-_STEPS = 12
+STEPS = 12
 _DIFFERENCE = 1e-6
 _LONGEST_STEP = 1.5
 
 
 def descend(
-    residuals: Callable[[np.ndarray], np.ndarray], logits: np.ndarray, *, steps: int = _STEPS
+    residuals: Callable[[np.ndarray], np.ndarray], logits: np.ndarray, *, steps: int = STEPS
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Levenberg-Marquardt from `logits` (spectrum, start, parameter): the ends, their residuals, and J'J.
 
@@ -48,7 +48,9 @@ def whitened_residuals(likelihood: Likelihood, parameters: np.ndarray, scale: np
     return (likelihood.residuals(flat) / scale[:, None, None]).reshape(*parameters.shape[:-1], -1)
 
 
-def ridge_mixture(likelihood: Likelihood, starts: np.ndarray, rng: np.random.Generator) -> Mixture:
+def ridge_mixture(
+    likelihood: Likelihood, starts: np.ndarray, rng: np.random.Generator, *, steps: int = STEPS
+) -> Mixture:
     """One Gaussian for each start (spectrum, start, target), where a fit from it ends.
 
     Each fit sees its own extra noise and its own draw from the prior (randomised maximum likelihood), so
@@ -67,7 +69,7 @@ def ridge_mixture(likelihood: Likelihood, starts: np.ndarray, rng: np.random.Gen
         data = whitened_residuals(likelihood, experiment.from_unit(logistic(logits)), scale)
         return np.concatenate([data + noise, (logits - anchors) / PRIOR_WIDTH], axis=-1)
 
-    means, left, curvature = descend(residuals, logit(starts[..., :count]).astype(float))
+    means, left, curvature = descend(residuals, logit(starts[..., :count]).astype(float), steps=steps)
     chi2 = np.sum((left[..., :-count] - noise[:, :, 0]) ** 2, axis=-1)
     weights = np.exp(-(chi2 - chi2.min(axis=1, keepdims=True) - 10).clip(0, 40) / 2)  # drop false minima
     precision = 0.5 * curvature + 0.15 * np.eye(count)  # a proposal does best somewhat wider than its target

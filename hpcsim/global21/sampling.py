@@ -3,36 +3,69 @@
 Particles follow q^(1 - beta) p^beta as beta rises from 0 to 1. The better the mixture, the fewer the stages.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from hpcsim.global21.likelihood import Likelihood
 from hpcsim.global21.mixture import Mixture
 
+STAGES = 40
 _OVERSAMPLING = 4
-_MAX_STAGES = 40
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Of a batch of spectra. Where the sampler has not converged, the samples are not the posterior's."""
+
+    samples: np.ndarray  # (spectrum, sample, parameter), equally weighted
+    converged: np.ndarray  # (spectrum,)
 
 
 def sample_posterior(
-    likelihood: Likelihood, mixture: Mixture, *, particles: int, moves: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Equally weighted samples (spectrum, particle, target), as places in the ranges from 0 to 1."""
+    likelihood: Likelihood,
+    mixture: Mixture,
+    *,
+    particles: int,
+    moves: int,
+    rng: np.random.Generator,
+    stages: int = STAGES,
+) -> Posterior:
+    """Samples of the targets, as places in their ranges from 0 to 1.
+
+    A spectrum has converged if beta reached 1 within `stages`, and its particles never collapsed on the way.
+    """
     state = _evaluate(likelihood, mixture, mixture.draw(_OVERSAMPLING * particles, rng))
     beta = np.zeros(len(likelihood))
     samples = np.empty((len(likelihood), particles, state.shape[-1] - 2), np.float32)
+    converged = np.ones(len(likelihood), bool)
     waiting = np.arange(len(likelihood))
-    for stage in range(1, _MAX_STAGES + 1):
+    for stage in range(1, stages + 1):
         log_ratio = (state[..., -1] - state[..., -2]).astype(float)
-        step = _largest_step(log_ratio, 1 - beta, particles / 2) if stage < _MAX_STAGES else 1 - beta
+        step = _largest_step(log_ratio, 1 - beta, particles / 2)
+        if stage == stages:
+            converged[waiting] &= step == 1 - beta
+            step = 1 - beta
         done, beta = step == 1 - beta, beta + step
         state = _resample(state, _weights(log_ratio, step), particles, rng)
         for _ in range(moves):
             _move(likelihood, mixture, state, beta, rng)
+        converged[waiting] &= ~_has_collapsed(state[..., :-2])
         samples[waiting[done]] = state[done, :, :-2]
         if done.all():
             break
         likelihood, mixture = likelihood[~done], mixture[~done]
         waiting, state, beta = waiting[~done], state[~done], beta[~done]
-    return samples
+    return Posterior(samples, converged)
+
+
+def _has_collapsed(unit: np.ndarray) -> np.ndarray:
+    """Whether most particles share their value of some target, so that their differences cannot move it.
+
+    The effective number does not see this, since copies of a particle have equal weights.
+    """
+    median = np.partition(unit, unit.shape[1] // 2, axis=1)[:, unit.shape[1] // 2, None]
+    return np.any(np.mean(unit == median, axis=1) > 0.5, axis=-1)
 
 
 def _evaluate(likelihood: Likelihood, mixture: Mixture, unit: np.ndarray) -> np.ndarray:

@@ -8,8 +8,9 @@ from scipy.optimize import least_squares, minimize_scalar
 
 from hpcsim.global21.likelihood import compress, nuisance_prior
 from hpcsim.global21.mixture import PRIOR_WIDTH, Mixture
-from hpcsim.global21.posterior import Effort, best_fit, draw_posterior, point_estimate
+from hpcsim.global21.posterior import Effort, best_fit, infer_posterior, point_estimate
 from hpcsim.global21.refusal import misfits
+from hpcsim.global21.sampling import sample_posterior
 from hpcsim.global21.scores import Summary, coverage, nrmse
 from hpcsim.global21.settings import Global21Job
 from hpcsim.global21.simulation import draw_noise, draw_parameters
@@ -31,12 +32,24 @@ def setting(count, **settings):
     return experiment, study.modes, truth, noise
 
 
-def sample(likelihood, particles=256):
+def prior_of(likelihood):
     count, size = len(likelihood), likelihood.experiment.target_count
     roots = np.tile(np.eye(size) / PRIOR_WIDTH, (count, 1, 1, 1))
-    prior = Mixture(np.zeros((count, 1)), np.zeros((count, 1, size)), roots)
-    effort = Effort(starts=32, particles=particles, moves=8)
-    return draw_posterior(likelihood, prior, effort=effort, rng=np.random.default_rng(0))
+    return Mixture(np.zeros((count, 1)), np.zeros((count, 1, size)), roots)
+
+
+def infer(likelihood, particles=256, moves=8):
+    effort = Effort(starts=32, particles=particles, moves=moves)
+    return infer_posterior(likelihood, prior_of(likelihood), effort=effort, rng=np.random.default_rng(0))
+
+
+def sample(likelihood, particles=256):
+    return infer(likelihood, particles).samples
+
+
+def nearly_noiseless(rows):
+    experiment, modes, truth, noise = setting(64, noise={"hours": 1e7})
+    return compress(experiment, modes, (experiment.spectrum_k(truth) + noise)[rows]), truth[rows]
 
 
 @pytest.mark.parametrize("case", ["perfect", "moderate", "simple-varying", "moderate-varying"])
@@ -76,12 +89,47 @@ def test_posterior_equals_brute_force_integration():
 def test_intervals_are_calibrated_and_own_spectra_accepted(settings):
     experiment, modes, truth, noise = setting(150, **settings)
     likelihood = compress(experiment, modes, experiment.spectrum_k(truth) + noise)
-    samples = sample(likelihood)
+    posterior = infer(likelihood)
+    samples = posterior.samples
+    assert posterior.converged.all()
     ranks = Summary.of(experiment, samples, truth).ranks
     for part in np.split(ranks, [experiment.target_count], axis=1):
         assert coverage(part, 0.68) == pytest.approx(0.68, abs=0.08)
         assert coverage(part, 0.95) == pytest.approx(0.95, abs=0.04)
     assert sum(map(bool, misfits(likelihood, samples))) <= 1
+
+
+def test_very_thin_posteriors_are_found():
+    likelihood, truth = nearly_noiseless([14, 30, 34, 50])  # on long, curved ridges
+    posterior = infer(likelihood)
+    # No sample of a true posterior in 7 dimensions is far above the truth's chi², and none is a copy.
+    excess = np.median(likelihood.chi2(posterior.samples), axis=1) - likelihood.chi2(truth[:, None])[:, 0]
+    assert excess.max() < 12
+    assert min(len(np.unique(samples[:, 0])) for samples in posterior.samples) > 128
+    assert posterior.converged.all()
+
+
+def test_a_sampler_that_runs_out_of_stages_says_so():
+    experiment, modes, truth, noise = setting(2, noise={"hours": 10.0})
+    likelihood = compress(experiment, modes, experiment.spectrum_k(truth) + noise)
+    for stages, expected in [(2, False), (40, True)]:
+        options = {"particles": 256, "moves": 8, "rng": np.random.default_rng(0), "stages": stages}
+        assert (
+            sample_posterior(likelihood, prior_of(likelihood), **options).converged.tolist() == [expected] * 2
+        )
+
+
+def test_particles_that_have_collapsed_are_no_posterior():
+    likelihood, _ = nearly_noiseless([14, 16])
+    options = {"particles": 32, "moves": 1, "rng": np.random.default_rng(0), "stages": 1000}
+    assert not sample_posterior(likelihood, prior_of(likelihood), **options).converged.any()
+
+
+def test_too_little_effort_is_flagged_and_never_passed_off():
+    likelihood, truth = nearly_noiseless([14, 30, 34, 50])
+    posterior = infer(likelihood, particles=8, moves=1)
+    excess = np.median(likelihood.chi2(posterior.samples), axis=1) - likelihood.chi2(truth[:, None])[:, 0]
+    assert not posterior.converged.all() and (excess[posterior.converged] < 12).all()
 
 
 @pytest.mark.parametrize(
