@@ -30,7 +30,7 @@ _PATCHES = {
     "CMakeLists.txt": _CXX20,
     "horovod/torch/CMakeLists.txt": _CXX20,
     # A CUDA build of torch would otherwise start a CUDA build of Horovod, which fails.
-    "cmake/Modules/FindPytorch.cmake": (r"\Z", "\nset(Pytorch_CUDA FALSE)\n"),
+    "cmake/Modules/FindPytorch.cmake": (r"string\(TOUPPER .* Pytorch_CUDA\)", "set(Pytorch_CUDA FALSE)"),
 }
 _BUILD_FLAGS = ("WITH_PYTORCH", "WITH_MPI", "WITHOUT_GLOO", "WITHOUT_TENSORFLOW", "WITHOUT_MXNET")
 
@@ -42,6 +42,21 @@ def is_built() -> bool:
         return False
     built = (read_json(Path(spec.origin).with_name("metadata.json")) or {}).get("pytorch", "")
     return built.split("+")[0] == importlib.metadata.version("torch").split("+")[0]
+
+
+def unpack(archive_path: Path, folder: Path) -> None:
+    """The plain files of a tar archive. Debian 12's Python, 3.11.2, has no `filter` to keep them in `folder`."""
+    with tarfile.open(archive_path) as archive:
+        for member in archive:
+            target = (folder / member.name).resolve()
+            if not target.is_relative_to(folder.resolve()):
+                raise UserError(
+                    f"{archive_path.name} would write {member.name}, which is outside its folder."
+                )
+            if member.isfile() and (content := archive.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(content.read())
+                target.chmod(0o755 if member.mode & 0o100 else 0o644)
 
 
 def build(log: Path, *, cores: int) -> None:
@@ -62,8 +77,7 @@ def build(log: Path, *, cores: int) -> None:
 
         pip("install", "cmake", "setuptools", "wheel", "cffi")
         pip("download", "--no-deps", "--no-build-isolation", "--dest", folder, f"horovod=={VERSION}")
-        with tarfile.open(Path(folder, f"horovod-{VERSION}.tar.gz")) as archive:
-            archive.extractall(folder, filter="data")
+        unpack(Path(folder, f"horovod-{VERSION}.tar.gz"), Path(folder))
         source = Path(folder, f"horovod-{VERSION}")
         for name, (old, new) in _PATCHES.items():
             (source / name).write_text(re.sub(old, new, (source / name).read_text()))
