@@ -26,7 +26,7 @@ from threadpoolctl import threadpool_limits
 from hpcsim.bmode.harmonics import LMIN, count_modes, per_mode, to_complex
 from hpcsim.bmode.ilc import pixel_ilc
 from hpcsim.bmode.needlets import default_peaks, needlet_ilc
-from hpcsim.bmode.simulation import BLOCK, foreground
+from hpcsim.bmode.sky.observe import BLOCK
 from hpcsim.engine.streams import normals, stream
 from hpcsim.studies import new_run
 
@@ -103,7 +103,8 @@ def timed(name, function, *, per_call=1, seconds=6):
 def setting_for(*sets):
     study = new_run("bmode-paper", Path(), [*JOB, *sets]).study
     seen, cl = study.observatory, np.pad(study.theory.spectrum(R), (LMIN, 0))
-    maps = seen.sphere.synthesize(foreground(seen, study.sets["train"], 0))
+    model = study.assembly.forward_model(study.sets["train"], study.theory, seen.window, with_e=False)
+    maps = seen.sphere.synthesize(model.draw_foreground(study.assembly.terms(model.set, 0)).b)
     return seen, peers.Setting(
         seen.nside, cl, seen.window, seen.instrument.depth_uk_arcmin, seen.instrument.fwhm_arcmin, maps
     )

@@ -1,67 +1,218 @@
-"""Finished runs from Python. docs/python.md has examples."""
+"""The whole product from Python. The command line calls these functions, and docs/python.md has examples."""
 
+from __future__ import annotations
+
+import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import pandas as pd
-import xarray as xr
-
-from hpcsim.bmode.apply import Analyst, Measurement
-from hpcsim.bmode.export import export_sky
-from hpcsim.bmode.observations import read_arrays
-from hpcsim.bmode.posterior import cell_centres, cell_edges
-from hpcsim.bmode.study import BModeStudy
+from hpcsim.engine import stages as _stages
+from hpcsim.engine.cluster import slurm
+from hpcsim.engine.cluster import submit as _submit
+from hpcsim.engine.cluster.launch import Resources, available_cores
+from hpcsim.engine.cluster.site import Site
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.job import did_you_mean
-from hpcsim.studies import finished_run
+from hpcsim.engine.job import Changes, Job, check, did_you_mean, read_toml
+from hpcsim.engine.parts import named_sources, sources_in
+from hpcsim.engine.runs import plan as _plan
+from hpcsim.engine.runs import status as _status
+from hpcsim.engine.runs.outputs import delivering
+from hpcsim.engine.runs.run import STAGES, Run
+from hpcsim.engine.store import Store
+from hpcsim.engine.study import Estimator
+from hpcsim.engine.training.model import Model, read_lone_model
+from hpcsim.studies import checked_job, existing_run, run_of, study_type
 
-__all__ = ["FinishedRun", "UserError", "open_run"]
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+__all__ = [
+    "FinishedRun",
+    "TrainedModel",
+    "UserError",
+    "apply",
+    "export",
+    "load_job",
+    "open_model",
+    "open_run",
+    "plan",
+    "run_job",
+    "run_stages",
+    "status",
+    "submit",
+    "verify",
+]
+
+Place = str | Path
+JobLike = Job | Place | Mapping[str, Any]
+Code = Sequence[Place]  # the files or modules of a run's parts, for which the caller vouches
+
+
+def load_job(job: Place | Mapping[str, Any], changes: Changes = ()) -> Job:
+    """From a ready job's name, a TOML file or a dict. `changes` is a dict by dotted key. Its parts are imported."""
+    return checked_job(job, changes, trusted=True)
+
+
+def _run(job: JobLike, out: Place) -> Run:
+    return run_of(job if isinstance(job, Job) else load_job(job), Path(out))
+
+
+def _ranks(ranks: int | None) -> int:
+    if ranks is not None and ranks < 1:
+        raise UserError(f"ranks = {ranks}: it should be 1 or more.")
+    return ranks or available_cores()
+
+
+def plan(job: JobLike, *, ranks: int | None = None) -> _plan.Plan:
+    """Disk, memory and file count, without running."""
+    return _plan.plan(_run(job, ""), _ranks(ranks))
+
+
+def run_stages(
+    job: JobLike,
+    out: Place,
+    stages: Sequence[str] = STAGES,
+    *,
+    ranks: int | None = None,
+    redo: bool = False,
+    launcher: str | None = None,
+    interface: str | None = None,
+) -> None:
+    """Do what is left of these stages in the folder `out`. The options are those of `hpcsim run`."""
+    if not set(stages) <= set(STAGES):
+        raise UserError(f"stages = {stages!r}: it should be a list from {', '.join(STAGES)}.")
+    resources = Resources(ranks=_ranks(ranks), launcher=launcher, interface=interface)
+    _stages.execute(_run(job, out), [stage for stage in STAGES if stage in stages], resources, redo=redo)
+
+
+def run_job(job: JobLike, out: Place, **options: Any) -> FinishedRun:
+    """All four stages, with the options of `run_stages`. The run can use the job's parts."""
+    run = _run(job, out)
+    run_stages(run.job, out, **options)
+    return FinishedRun(run)
+
+
+def submit(job: JobLike, out: Place, site: Place, *, dry_run: bool = False, redo: bool = False) -> list[str]:
+    """Submit the stages to SLURM as a chain. Returns a line for each."""
+    return _submit.submit(_run(job, out), check(Site, read_toml(Path(site))), dry_run=dry_run, redo=redo)
+
+
+def status(folder: Place) -> str:
+    """What is done, what is left and what failed."""
+    run = existing_run(Path(folder))
+    return "\n".join(_status.describe(run, slurm.job_states(run.folder)))
+
+
+def verify(folder: Place, *, code: Code = ()) -> None:
+    """Check every stored chunk, and make the damaged ones again."""
+    _stages.verify(existing_run(Path(folder), code))
+
+
+def _export(run: Run, out: Place, realization: int, redo: bool, **options: Any) -> list[Path]:
+    if not hasattr(run.study, "export"):
+        raise UserError(
+            f"{run.folder} is a {run.job.study} run, which has no maps. Open its stores with xarray."
+        )
+    run.refuse_stale("Restore its job.toml.")
+    run.require("reduce")
+    paths = []
+    with delivering(Path(out), "export", request=repr((realization, options)), redo=redo) as staged:
+        for name, content in run.study.export(run.sims, realization, **options):
+            (staged / name).write_bytes(content)
+            paths.append(Path(out, name))
+    return paths
+
+
+def export(
+    folder: Place,
+    out: Place,
+    realization: int = 0,
+    *,
+    group: str = "train",
+    foreground: str | None = None,
+    nside: int | None = None,
+    redo: bool = False,
+    code: Code = (),
+) -> list[Path]:
+    """Write one simulated B-mode sky as a FITS file for each channel. The run need not be trained."""
+    run = existing_run(Path(folder), code)
+    return _export(run, out, realization, redo, group=group, foreground=foreground, nside=nside)
+
+
+class TrainedModel:
+    """A network with all that applying it needs. Its results draw themselves, as `result.hpcsim`."""
+
+    def __init__(self, model: Model, estimator: Estimator) -> None:
+        self.study, self.name, self.origin, self._estimator = model.study, model.name, model.origin, estimator
+
+    def _signed(self, result: xr.Dataset) -> xr.Dataset:
+        import hpcsim.results  # noqa: F401 (it registers the accessor)
+
+        return result.assign_attrs(
+            study=self.study, model=self.name, origin=json.dumps(self.origin, indent=1)
+        )
+
+    def apply_files(self, files: Sequence[Place] = (), **options: Any) -> xr.Dataset:
+        """What `hpcsim apply` finds in these files. `options` are its flags, such as `manifest` or `column`."""
+        if isinstance(files, Place):
+            raise UserError(f"Give a list of files, and not the one path {files}.")
+        given = {name: value for name, value in options.items() if value is not None}
+        return self._signed(self._estimator.apply_files(list(map(Path, files)), given))
+
+    def apply(self, *arrays: Any, **options: Any) -> xr.Dataset:
+        """The same for arrays.
+
+        B modes: `apply(maps, unit=..., band_limit=None, polcconv=None, coordsys=None)`, with QU or IQU in RING
+        order by channel label. 21 cm: `apply(frequency_mhz, temperature_k, weights=None)`.
+        """
+        return self._signed(self._estimator.apply(*arrays, **options))
+
+
+def open_model(path: Place, *, code: Code = ()) -> TrainedModel:
+    """A file from a run's folder `models`, wherever it lies now."""
+    model = read_lone_model(Path(path))
+    return TrainedModel(model, study_type(model.study, path).estimator(model, named_sources(code)))
 
 
 class FinishedRun:
     """A run whose networks are trained. Refusals raise UserError."""
 
-    def __init__(self, folder: str | Path) -> None:
-        self._run = finished_run(Path(folder))
-        self.folder, self.job = self._run.folder, self._run.job
+    def __init__(self, run: Run) -> None:
+        run.refuse_stale("Restore its job.toml, or run that job with --redo.")
+        run.require("report")
+        self._run, self.folder, self.job = run, run.folder, run.job
+        self._models: dict[str, TrainedModel] = {}
 
-    def _open(self, store: str, group: str) -> xr.Dataset:
-        found = self._run.sims if store == "sims" else self._run.reduced
-        if group not in found.groups:
-            raise UserError(f"The run has no group {group!r}. {did_you_mean(group, list(found.groups))}")
-        if missing := [chunk for chunk in found.pending() if chunk[0] == group]:  # Zarr would read NaN
-            raise UserError(f"{found.describe(missing[0])} is missing. hpcsim verify makes it again.")
-        return xr.open_zarr(found.path, group=group)
+    def _open(self, store: Store, group: str) -> xr.Dataset:
+        import xarray as xr
+
+        if group not in store.groups:
+            raise UserError(f"The run has no group {group!r}. {did_you_mean(group, list(store.groups))}")
+        if missing := [chunk for chunk in store.pending() if chunk[0] == group]:  # Zarr would read NaN
+            raise UserError(f"{store.describe(missing[0])} is missing. hpcsim verify makes it again.")
+        return xr.open_zarr(store.path, group=group)
 
     def sims(self, group: str = "train") -> xr.Dataset:
         """A group of sims.zarr, read lazily."""
-        return self._open("sims", group)
+        return self._open(self._run.sims, group)
 
     def reduced(self, group: str = "train") -> xr.Dataset:
         """A group of reduced.zarr, read lazily."""
-        return self._open("reduced", group)
+        return self._open(self._run.reduced, group)
 
     @property
     def metrics(self) -> pd.DataFrame:
+        import pandas as pd
+
         if not (path := self.folder / "report" / "metrics.csv").exists():
             raise UserError(f"There is no {path} yet. hpcsim report writes it.")
         return pd.read_csv(path)
 
-    @property
-    def _bmode(self) -> BModeStudy:
-        if not isinstance(self._run.study, BModeStudy):
-            raise UserError(f"{self.folder} is a {self.job.study} run, which has no maps.")
-        return self._run.study
-
-    @cached_property
-    def _analyst(self) -> Analyst:
-        return Analyst(self._bmode.observatory, self._run)
-
     def export(
         self,
-        out: str | Path,
+        out: Place,
         realization: int = 0,
         *,
         group: str = "train",
@@ -70,54 +221,35 @@ class FinishedRun:
         redo: bool = False,
     ) -> list[Path]:
         """Write one simulated B-mode sky as a FITS file for each channel."""
-        skies = self._bmode.skies(group, self._run.sims)
-        return export_sky(skies, realization, Path(out), foreground=foreground, nside=nside, redo=redo)
+        return _export(self._run, out, realization, redo, group=group, foreground=foreground, nside=nside)
+
+    def model(self, instrument: str | None = None) -> TrainedModel:
+        """The one to apply. A 21-cm run with several instruments needs to be told which."""
+        run, name = self._run, self._run.study.model_for(instrument)
+        if name not in self._models:
+            model = run.completed(name, run.model(name))
+            self._models[name] = TrainedModel(model, run.study.estimator(model, sources_in(run.job)))
+        return self._models[name]
 
     def apply_files(
-        self, files: Sequence[str | Path] = (), *, manifest: str | Path | None = None
+        self, files: Sequence[Place] = (), *, instrument: str | None = None, **options: Any
     ) -> xr.Dataset:
-        """What `hpcsim apply` finds in FITS maps."""
-        if isinstance(files, str | Path):
-            raise UserError(f"Give a list of files, one for each channel, and not the one path {files}.")
-        return self._dataset(
-            self._analyst.from_files(list(map(Path, files)), Path(manifest) if manifest else None)
-        )
+        return self.model(instrument).apply_files(files, **options)
 
-    def apply(
-        self,
-        maps: Mapping[str | float, np.ndarray],
-        *,
-        unit: str,
-        band_limit: int | None = None,
-        polcconv: str | None = None,
-        coordsys: str | None = None,
-    ) -> xr.Dataset:
-        """The same for arrays: by channel label, QU or IQU in RING order. COSMO and Galactic unless stated."""
-        observatory = self._bmode.observatory
-        stated = {"polcconv": polcconv, "coordsys": coordsys}
-        sky = read_arrays(
-            maps, observatory.instrument, observatory.lmax, unit=unit, band_limit=band_limit, **stated
-        )
-        return self._dataset(self._analyst.measure(sky))
-
-    def _dataset(self, found: Measurement) -> xr.Dataset:
-        observatory = self._bmode.observatory
-        variables = {name: ("ell", cl, {"units": "uK_CMB^2"}) for name, cl in found.spectra.items()}
-        variables |= {
-            "posterior": ("r", found.density, {"prior": "flat on 0 to 0.1"}),
-            "weights": ("channel", found.weights, {}),
-            "cleaned_b": ("pixel", found.cleaned, {"units": "uK_CMB", "ordering": "RING"}),
-        }
-        scalars = {f"r_{name}": value for name, value in found.r.items()} | {"detected": found.detected}
-        axes = {
-            "ell": observatory.ell,
-            "r": cell_centres(cell_edges()),
-            "channel": list(observatory.instrument.labels),
-        }
-        return xr.Dataset(
-            variables | scalars, axes, {"assumptions": found.assumptions, "cautions": found.cautions}
-        )
+    def apply(self, *arrays: Any, instrument: str | None = None, **options: Any) -> xr.Dataset:
+        return self.model(instrument).apply(*arrays, **options)
 
 
-def open_run(folder: str | Path) -> FinishedRun:
-    return FinishedRun(folder)
+def open_run(folder: Place, *, code: Code = ()) -> FinishedRun:
+    return FinishedRun(existing_run(Path(folder), code))
+
+
+def apply(
+    source: Place, files: Sequence[Place], out: Place, *, redo: bool = False, code: Code = (), **options: Any
+) -> list[str]:
+    """`hpcsim apply`, for a run folder or a model file. Returns the lines that it prints."""
+    applied = open_run(source, code=code) if Path(source).is_dir() else open_model(source, code=code)
+    request = repr((Path(source).name, sorted(Path(file).name for file in files), sorted(options.items())))
+    with delivering(Path(out), "result", request=request, redo=redo) as staged:
+        page = applied.apply_files(files, **options).hpcsim.write(staged)
+    return [*page.lines, str(Path(out, "index.html"))]

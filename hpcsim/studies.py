@@ -1,40 +1,54 @@
 """The studies by name, and the run that a job or a folder stands for."""
 
-import importlib
-from collections.abc import Sequence
+import importlib.metadata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from hpcsim.engine import provenance
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.files import read_json
-from hpcsim.engine.job import check, did_you_mean, read_job
-from hpcsim.engine.run import Run
+from hpcsim.engine.job import Changes, Job, check, did_you_mean, read_job
+from hpcsim.engine.parts import named_sources
+from hpcsim.engine.runs import provenance
+from hpcsim.engine.runs.run import Run
+from hpcsim.engine.study import Study
 
-STUDIES = {"bmode": "BModeStudy", "global21": "Global21Study"}
+ENTRY_POINTS = "hpcsim.studies"  # under which an installed package offers a study of its own
+_BUILT_IN = {
+    "bmode": "hpcsim.bmode.pipeline.study:BModeStudy",
+    "global21": "hpcsim.global21.pipeline.study:Global21Study",
+}
 
 
-def new_run(job: str, folder: Path, assignments: Sequence[str] = ()) -> Run:
-    document = read_job(job, assignments)
-    name = document.values.get("study")
-    if not isinstance(name, str) or name not in STUDIES:
+def study_type(name: object, source: object) -> type[Study]:
+    known = dict(_BUILT_IN)
+    if not isinstance(name, str) or name not in known:
+        known |= {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+    if not isinstance(name, str) or name not in known:
         found = "is missing" if name is None else f"= {name!r} is unknown"
-        raise UserError(f"{document.path.name}: study {found}. {did_you_mean(str(name), list(STUDIES))}")
-    study_type = getattr(importlib.import_module(f"hpcsim.{name}.study"), STUDIES[name])
-    settings = check(study_type.job_type, document)
-    return Run(folder, settings, study_type(settings))
+        raise UserError(f"{source}: study {found}. {did_you_mean(str(name), list(known))}")
+    return importlib.metadata.EntryPoint(name, known[name], ENTRY_POINTS).load()
 
 
-def existing_run(folder: Path) -> Run:
+def checked_job(job: str | Path | Mapping[str, Any], changes: Changes = (), **context: Any) -> Job:
+    document = read_job(job, changes)
+    return check(study_type(document.values.get("study"), document.path.name).job_type, document, **context)
+
+
+def run_of(job: Job, folder: Path) -> Run:
+    return Run(folder, job, study_type(job.study, "The job")(job))
+
+
+def new_run(job: str | Path, folder: Path, changes: Changes = ()) -> Run:
+    """For a job that the user hands over, which may name code."""
+    return run_of(checked_job(job, changes, trusted=True), folder)
+
+
+def existing_run(folder: Path, code: Sequence[str | Path] = ()) -> Run:
+    """Its parts can be used only if `code` names their files or modules."""
     provenance.read(folder)
     if not (folder / "job.toml").is_file() or not provenance.is_run(folder):
         raise UserError(f"{folder} is no hpcsim run with a job.toml. Give the --out folder of hpcsim run.")
-    run = new_run(str(folder / "job.toml"), folder)
-    job = run.study.as_stored(run.job, read_json(folder / "records/sims/train/settings.json") or {})
-    return run if job == run.job else Run(folder, job, type(run.study)(job))
-
-
-def finished_run(folder: Path) -> Run:
-    run = existing_run(folder)
-    run.refuse_stale("Restore its job.toml, or run that job with --redo.")
-    run.require("report")
-    return run
+    job = checked_job(folder / "job.toml", sources=named_sources(code))
+    record = read_json(folder / "records/sims/train/settings.json") or {}
+    return run_of(study_type(job.study, folder).as_stored(job, record), folder)

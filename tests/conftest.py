@@ -1,8 +1,10 @@
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -93,10 +95,20 @@ def small_disk(tmp_path):
     subprocess.run(["umount", tmp_path], check=True)
 
 
+def thaw(folder, name):
+    """A run of the first release, and the values that it gave."""
+    archives = Path(__file__).parent / "frozen/format-1"
+    with tarfile.open(archives / f"{name}.tar.xz") as archive:
+        archive.extractall(folder)
+    return folder / name, json.loads((archives / f"{name}.json").read_text())
+
+
+@pytest.fixture
+def thawed(tmp_path):
+    return partial(thaw, tmp_path)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The smallest finished B-mode run that can be applied. Tests only read it."""
-    folder = tmp_path_factory.mktemp("tiny")
-    with tarfile.open(Path(__file__).parent / "frozen/format-1/bmode-seeds.tar.xz") as archive:
-        archive.extractall(folder)
-    return folder / "bmode-seeds"
+    return thaw(tmp_path_factory.mktemp("tiny"), "bmode-seeds")[0]

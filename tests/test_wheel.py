@@ -23,4 +23,4 @@ def test_the_wheel_holds_its_jobs_templates_and_tables(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(package.parent)}
     subprocess.run([sys.executable, "-c", code, *command], cwd=tmp_path, env=environment, check=True)
     assert "#SBATCH --ntasks=2" in (tmp_path / "run/slurm/train.sbatch").read_text()
-    assert (package / "engine/page.html").exists()
+    assert (package / "engine/report/page.html").exists()

@@ -1,15 +1,38 @@
-"""Real spherical harmonics of B maps, from ell = 2, and their spectra.
+"""Real spherical harmonics of E and B, from ell = 2, and their spectra.
 
 The last axis of `alm` holds the modes in the order of ell, then m from -ell to ell. For m > 0 a mode is
 sqrt(2) Re a_lm, and for m < 0 it is -sqrt(2) Im a_l|m|, so every mode of a Gaussian sky has the variance C_ell.
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 LMIN = 2
+
+
+class Modes(NamedTuple):
+    """The B harmonics of a polarized sky, and its E harmonics where they are known."""
+
+    b: np.ndarray
+    e: np.ndarray | None = None
+
+    @staticmethod
+    def combine(function: Callable[..., np.ndarray], *skies: "Modes") -> "Modes":
+        """A function of the skies' B, and of their E if all have one."""
+        fields = [sky.e for sky in skies if sky.e is not None]
+        return Modes(
+            function(*(sky.b for sky in skies)), function(*fields) if len(fields) == len(skies) else None
+        )
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Modes":
+        return Modes.combine(function, self)
+
+    def only(self, *, e: bool) -> "Modes":
+        return self if e else Modes(self.b)
 
 
 def multipoles(lmax: int) -> np.ndarray:

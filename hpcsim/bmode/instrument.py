@@ -11,7 +11,7 @@ from hpcsim.bmode.emission import JY_PER_SR_PER_UK_GHZ2, cmb_spectrum
 from hpcsim.bmode.harmonics import LMIN
 from hpcsim.bmode.windows import gaussian_beam
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.tables import TextTable, read_table
+from hpcsim.engine.text.tables import TextTable, read_table
 
 MISSIONS = ("echo", "litebird", "pico")
 MIN_CHANNELS, MAX_CHANNELS = 3, 64
@@ -26,7 +26,7 @@ _COLUMNS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Instrument:
     """Arrays run over channels, in the order of frequency and then label."""
 

@@ -1,4 +1,4 @@
-"""The theory BB spectrum, from a few CAMB calls."""
+"""The theory BB and EE spectra, from a few CAMB calls."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ from hpcsim.bmode.harmonics import LMIN
 R_MAX = 0.1
 CAMB_LMAX = 2500  # lensing moves power from small scales: cut at ell = 47, it would be up to 41% short
 _NODES = np.array([0.005, 0.035, 0.07, 0.1])
+_EE, _BB = 1, 2  # CAMB's columns
 TERMS = 1 + len(_NODES)
 
 
@@ -17,6 +18,11 @@ class Theory:
     """BB as a polynomial in r, which the consistency relation bends. The constant term is lensing."""
 
     terms: np.ndarray  # (power of r, ell), µK²
+    e_terms: np.ndarray | None = None  # the same for EE, whose constant term is the lensed scalars
+
+    def e_spectrum(self, r: float | np.ndarray) -> np.ndarray:
+        assert self.e_terms is not None
+        return Theory(self.e_terms).spectrum(r)
 
     def spectrum(self, r: float | np.ndarray, *, lensing: float = 1.0) -> np.ndarray:
         """C_ell (..., ell) in µK², with `lensing` times the lensing power."""
@@ -38,6 +44,10 @@ def compute_theory(lmax: int, *, As: float, ns: float, **cosmology: float) -> Th
     transfers, tensors = camb.get_transfer_functions(parameters), []
     for r in _NODES:
         transfers.power_spectra_from_transfer(camb.InitialPowerLaw().set_params(As=As, ns=ns, r=r))
-        tensors.append(transfers.get_tensor_cls(lmax, CMB_unit="muK", raw_cl=True)[LMIN:, 2] / r)
-    powers = np.polynomial.polynomial.polyfit(_NODES, tensors, len(_NODES) - 1)
-    return Theory(np.vstack([lensing[LMIN:, 2], powers]))
+        tensors.append(transfers.get_tensor_cls(lmax, CMB_unit="muK", raw_cl=True)[LMIN:] / r)
+
+    def terms(column: int) -> np.ndarray:
+        powers = np.polynomial.polynomial.polyfit(_NODES, np.array(tensors)[..., column], len(_NODES) - 1)
+        return np.vstack([lensing[LMIN:, column], powers])
+
+    return Theory(terms(_BB), terms(_EE))

@@ -164,7 +164,7 @@ def b_modes(stokes: np.ndarray, lmax: int) -> np.ndarray:
     return e_and_b_modes(stokes, lmax)[1]
 
 
-def rough_b_modes(stokes: np.ndarray, lmax: int) -> np.ndarray:
-    """The same by one sum over pixels, good to a percent up to lmax = 2 nside."""
+def rough_modes(stokes: np.ndarray, lmax: int) -> np.ndarray:
+    """E and B by one sum over pixels, good to a percent up to lmax = 2 nside."""
     alm = ducc0.sht.adjoint_synthesis(map=stokes, lmax=lmax, spin=2, **rings(_nside_of(stokes)))
-    return from_complex(alm[1], lmax) * (4 * np.pi / stokes.shape[-1])
+    return from_complex(alm, lmax) * (4 * np.pi / stokes.shape[-1])

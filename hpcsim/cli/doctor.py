@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hpcsim.engine import horovod
+from hpcsim.engine.cluster.launch import Resources
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.files import cache_folder
-from hpcsim.engine.launch import Resources
-from hpcsim.engine.provenance import version
+from hpcsim.engine.runs.provenance import version
 
 Finding = tuple[str, str, str]  # verdict, part, detail or fix
 

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Argument, Option
 
-from hpcsim.engine.errors import UserError, explain
+from hpcsim.engine.errors import explain
 
 app = typer.Typer(
     help="Simulate many skies, reduce them, and train networks on them.",
@@ -26,6 +26,9 @@ Out = Annotated[Path, Option("--out", metavar="DIR", help="The run folder.")]
 Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting of the job.")]
 Ranks = Annotated[int | None, Option(min=1, help="Cores for each stage.", show_default="those available")]
 Redo = Annotated[bool, Option("--redo", help="Discard the work that changed settings have made stale.")]
+Code = Annotated[
+    list[str] | None, Option(metavar="FILE|MODULE", help="Import this part of the run, which you trust.")
+]
 Launcher = Annotated[str | None, Option(help="Starts the ranks on other hosts, as 'srun --mpi=pmi2' does.")]
 Interface = Annotated[str | None, Option(help="The network interface of the Dask scheduler, such as ib0.")]
 
@@ -40,12 +43,10 @@ def _stages_verb(stages: Sequence[str]) -> Callable[..., None]:
         launcher: Launcher = None,
         interface: Interface = None,
     ) -> None:
-        from hpcsim.engine.launch import Resources, available_cores
-        from hpcsim.engine.stages import execute
-        from hpcsim.studies import new_run
+        from hpcsim import api
 
-        resources = Resources(ranks=ranks or available_cores(), launcher=launcher, interface=interface)
-        execute(new_run(job, out, sets or ()), stages, resources, redo=redo)
+        options = {"launcher": launcher, "interface": interface}
+        api.run_stages(api.load_job(job, sets or ()), out, stages, ranks=ranks, redo=redo, **options)
 
     return verb
 
@@ -64,20 +65,17 @@ for _stage, _help in _STAGES.items():
 @app.command()
 def plan(job: Job, ranks: Ranks = None, sets: Sets = None) -> None:
     """Disk, memory and file count, without running."""
-    from hpcsim.engine.launch import available_cores
-    from hpcsim.engine.plan import describe
-    from hpcsim.studies import new_run
+    from hpcsim import api
 
-    print(*describe(new_run(job, Path(), sets or ()), ranks or available_cores()), sep="\n")
+    print(api.plan(api.load_job(job, sets or ()), ranks=ranks))
 
 
 @app.command()
 def status(folder: Folder) -> None:
     """What is done, what is left and what failed."""
-    from hpcsim.engine.status import describe
-    from hpcsim.studies import existing_run
+    from hpcsim import api
 
-    print(*describe(existing_run(folder)), sep="\n")
+    print(api.status(folder))
 
 
 @app.command()
@@ -90,28 +88,23 @@ def submit(
     redo: Redo = False,
 ) -> None:
     """Submit the stages to SLURM as a chain."""
-    from hpcsim.engine import submit as chain
-    from hpcsim.engine.job import check, read_toml
-    from hpcsim.engine.site import Site
-    from hpcsim.studies import new_run
+    from hpcsim import api
 
-    run = new_run(job, out, sets or ())
-    print(*chain.submit(run, check(Site, read_toml(site)), dry_run=dry_run, redo=redo), sep="\n")
+    print(*api.submit(api.load_job(job, sets or ()), out, site, dry_run=dry_run, redo=redo), sep="\n")
 
 
 @app.command()
-def verify(folder: Folder) -> None:
+def verify(folder: Folder, code: Code = None) -> None:
     """Check every stored chunk, and make the damaged ones again."""
-    from hpcsim.engine import stages
-    from hpcsim.studies import existing_run
+    from hpcsim import api
 
-    stages.verify(existing_run(folder))
+    api.verify(folder, code=code or ())
     print("Every chunk matches its checksum.")
 
 
 @app.command()
 def apply(
-    folder: Folder,
+    source: Annotated[Path, Argument(metavar="DIR|MODEL", help="A run folder, or a model file.")],
     out: Annotated[Path, Option("--out", metavar="RESULT_DIR", help="Where the result goes.")],
     files: Annotated[list[Path] | None, Argument(metavar="FILE...", help="FITS maps, or a spectrum.")] = None,
     manifest: Annotated[str | None, Option(help="B modes: a table with what the headers lack.")] = None,
@@ -122,10 +115,10 @@ def apply(
     frequency_unit: Annotated[str | None, Option(help="21 cm: Hz, kHz, MHz or GHz.")] = None,
     instrument: Annotated[str | None, Option(help="21 cm: which case, in a run with several.")] = None,
     redo: Annotated[bool, Option("--redo", help="Discard an earlier result in RESULT_DIR.")] = False,
+    code: Code = None,
 ) -> None:
-    """Apply a run's reduction and model to your own data."""
-    from hpcsim.engine.apply import apply_run
-    from hpcsim.studies import finished_run
+    """Apply a run, or one of its model files, to your own data."""
+    from hpcsim import api
 
     flags = {
         "manifest": manifest,
@@ -137,7 +130,7 @@ def apply(
         "instrument": instrument,
     }
     options = {name: value for name, value in flags.items() if value is not None}
-    print(*apply_run(finished_run(folder), files or [], options, out, redo=redo), sep="\n")
+    print(*api.apply(source, files or [], out, redo=redo, code=code or (), **options), sep="\n")
 
 
 @app.command()
@@ -149,19 +142,14 @@ def export(
     foreground: Annotated[str | None, Option(help="Which one, in the group evaluation.")] = None,
     nside: Annotated[int | None, Option(help="Of the files.", show_default="twice the run's")] = None,
     redo: Annotated[bool, Option("--redo", help="Discard an earlier export in FITS_DIR.")] = False,
+    code: Code = None,
 ) -> None:
     """Write one simulated B-mode sky as a FITS file for each channel."""
-    from hpcsim.bmode.export import export_sky
-    from hpcsim.bmode.study import BModeStudy
-    from hpcsim.studies import existing_run
+    from hpcsim import api
 
-    run = existing_run(folder)
-    if not isinstance(run.study, BModeStudy):
-        raise UserError(f"{folder} is a {run.job.study} run, which has no maps. Open its stores with xarray.")
-    run.refuse_stale("Restore its job.toml.")
-    run.require("reduce")
-    skies = run.study.skies(group, run.sims)
-    files = export_sky(skies, realization, out, foreground=foreground, nside=nside, redo=redo)
+    files = api.export(
+        folder, out, realization, group=group, foreground=foreground, nside=nside, redo=redo, code=code or ()
+    )
     print(f"{len(files)} files in {out}")
 
 
@@ -179,8 +167,8 @@ def doctor() -> None:
 def build_horovod(force: Annotated[bool, Option("--force", help="Even if it is built.")] = False) -> None:
     """Build Horovod against this environment's torch and MPI."""
     from hpcsim.engine import horovod
+    from hpcsim.engine.cluster.launch import available_cores
     from hpcsim.engine.files import cache_folder
-    from hpcsim.engine.launch import available_cores
 
     if force or not horovod.is_built():
         print(f"Building Horovod {horovod.VERSION}, which takes a few minutes.", flush=True)
@@ -189,7 +177,7 @@ def build_horovod(force: Annotated[bool, Option("--force", help="Even if it is b
 
 
 def _stop(number: int, _: object) -> NoReturn:
-    from hpcsim.engine.slurm import REQUEUE_STATUS
+    from hpcsim.engine.cluster.slurm import REQUEUE_STATUS
 
     for other in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(other, signal.SIG_IGN)  # so that the ranks are ended

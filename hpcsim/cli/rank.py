@@ -15,9 +15,17 @@ def main() -> None:
         os.environ[name] = os.fsdecode(unquote_to_bytes(value))
 
     from hpcsim.engine.rank import serve
-    from hpcsim.studies import existing_run
+    from hpcsim.engine.runs.run import Run
+    from hpcsim.studies import new_run
 
-    serve(stage, int(size), parent, lambda: existing_run(Path(os.environ["HPCSIM_RUN"])))
+    def load() -> Run:
+        """The command that launched this rank was given the job, so the job may name code."""
+        folder = Path(os.environ["HPCSIM_RUN"])
+        run = new_run(folder / "job.toml", folder)
+        run.refuse_stale("A part has changed since the command began.")
+        return run
+
+    serve(stage, int(size), parent, load)
     gc.freeze()  # so that the exit does not walk through every module
 
 

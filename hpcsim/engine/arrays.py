@@ -23,12 +23,16 @@ def _checksum(arrays: Mapping[str, np.ndarray], notes: Any) -> str:
     return digest.hexdigest()
 
 
-def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], notes: Any = None) -> None:
-    """Store arrays, with notes that JSON can hold."""
+def encode_arrays(arrays: Mapping[str, np.ndarray], notes: Any) -> bytes:
+    """Arrays, with notes that JSON can hold."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     # One metadata entry, because safetensors writes several in a random order.
     header = json.dumps({"notes": notes, "sha256": _checksum(arrays, notes)})
-    write_atomic(path, save(arrays, metadata={"hpcsim": header}))
+    return save(arrays, metadata={"hpcsim": header})
+
+
+def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], notes: Any = None) -> None:
+    write_atomic(path, encode_arrays(arrays, notes))
 
 
 def load_arrays(path: Path) -> tuple[Arrays, Any] | None:
@@ -38,7 +42,7 @@ def load_arrays(path: Path) -> tuple[Arrays, Any] | None:
             header = json.loads((file.metadata() or {})["hpcsim"])
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         return (arrays, header["notes"]) if header["sha256"] == _checksum(arrays, header["notes"]) else None
-    except (OSError, SafetensorError, KeyError, ValueError):
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
         return None
 
 

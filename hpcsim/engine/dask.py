@@ -20,11 +20,11 @@ from distributed import Client, Future, LocalCluster, Security, Worker, get_work
 from distributed.comm import get_address_host
 from distributed.utils import get_ip
 
+from hpcsim.engine.cluster.launch import Ranks, Resources
 from hpcsim.engine.errors import UserError, explain
 from hpcsim.engine.files import read_json, write_atomic, write_json
-from hpcsim.engine.journal import Journal
-from hpcsim.engine.launch import Ranks, Resources
-from hpcsim.engine.run import Run
+from hpcsim.engine.runs.journal import Journal
+from hpcsim.engine.runs.run import Run
 from hpcsim.engine.store import Chunk
 
 LOOPBACK = "127.0.0.1"
@@ -101,14 +101,22 @@ def reduce_chunk(group: str, axis: str, index: int) -> None:
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
     loggers = [logging.getLogger(name) for name in ("distributed", "bokeh", "tornado", "asyncio")]
-    handler = logging.FileHandler(path)
+    handler, before = logging.FileHandler(path), [(logger.handlers, logger.propagate) for logger in loggers]
     handler.setLevel(logging.WARNING)
     for logger in loggers:
         logger.handlers, logger.propagate = [handler], False
-    logging.raiseExceptions = False  # a full disk is reported once, by the task that meets it
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Port 8787 is already in use")
-        yield
+    # A full disk is reported once, by the task that meets it.
+    raises, logging.raiseExceptions = logging.raiseExceptions, False
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Port 8787 is already in use")
+            yield
+    finally:  # a notebook goes on after the run
+        logging.raiseExceptions = raises
+        for logger, settings in zip(loggers, before, strict=True):
+            logger.handlers, logger.propagate = settings
+        with suppress(OSError):
+            handler.close()
 
 
 def _scheduler(run: Run, resources: Resources) -> LocalCluster:

@@ -36,8 +36,12 @@ def write_atomic(path: Path, content: bytes | str, *, mode: int = 0o666) -> None
         partial.unlink(missing_ok=True)
 
 
+def encode_json(value: Any) -> str:
+    return json.dumps(value, indent=1, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_atomic(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+    write_atomic(path, encode_json(value))
 
 
 def read_json(path: Path) -> Any:

@@ -3,8 +3,8 @@
 import difflib
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
@@ -47,12 +47,17 @@ class Job(Settings):
     seed: int = Field(default=0, ge=0)
 
 
+def located(value: object, info: ValidationInfo) -> Path:
+    """A path in a job file is relative to that file, and one given by `--set` to the working directory."""
+    context = info.context or {}
+    # By identity: the job file may name another file with the same text.
+    is_typed = any(value is text for text in context.get("typed", ()))
+    return Path() if is_typed else context.get("base", Path())
+
+
 @dataclass(frozen=True)
 class InputFile:
-    """A setting that names a user's file. The run keeps a copy, and depends on the content alone.
-
-    A path in a job file is relative to that file, and one given by `--set` to the working directory.
-    """
+    """A setting that names a user's file. The run keeps a copy, and depends on the content alone."""
 
     path: Path
     checksum: str
@@ -63,17 +68,17 @@ class InputFile:
         return f"inputs/{self.checksum[:16]}/{self.path.name}"
 
     @classmethod
+    def of(cls, path: Path) -> "InputFile":
+        return cls(path.absolute(), sha256(path))
+
+    @classmethod
     def find(cls, value: object, info: ValidationInfo) -> "InputFile":
         if not isinstance(value, str):
             raise ValueError("must be the path of a file")
-        context = info.context or {}
-        # By identity: the job file may name another file with the same text.
-        typed = any(value is text for text in context.get("typed", ()))
-        base = Path() if typed else context.get("base", Path())
-        path = (base / Path(value).expanduser()).absolute()
+        path = (located(value, info) / Path(value).expanduser()).absolute()
         if not path.is_file():
             raise ValueError(f"there is no file {path}")
-        return cls(path, sha256(path))
+        return cls.of(path)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
@@ -83,12 +88,13 @@ class InputFile:
         return core_schema.with_info_plain_validator_function(cls.find, serialization=serialization)
 
 
-def input_files(settings: BaseModel) -> Iterator[InputFile]:
-    for _, value in settings:
-        if isinstance(value, InputFile):
-            yield value
-        elif isinstance(value, BaseModel):
-            yield from input_files(value)
+def input_files(value: object) -> Iterator[InputFile]:
+    """Those that settings name, at any depth."""
+    if isinstance(value, InputFile):
+        yield value
+    elif isinstance(value, BaseModel | dict) or is_dataclass(value):
+        for inner in (value if isinstance(value, dict) else vars(value)).values():
+            yield from input_files(inner)
 
 
 def plain(settings: BaseModel, *, without: set[str] | None = None) -> dict[str, Any]:
@@ -96,9 +102,29 @@ def plain(settings: BaseModel, *, without: set[str] | None = None) -> dict[str, 
     return settings.model_dump(mode="json", exclude_none=True, exclude=without)
 
 
-def by_content(settings: BaseModel, *, without: set[str] | None = None) -> dict[str, Any]:
-    """The same with each file's checksum for its name, so that renaming a file makes no work stale."""
-    return settings.model_dump(mode="json", exclude_none=True, exclude=without, context="content")
+@dataclass(frozen=True)
+class Default:
+    """A setting at its default. Work from before the setting existed was made with just this value.
+
+    So the default of a new setting must mean what the code did without it. Anything else needs a migration.
+    """
+
+    value: Any
+
+
+def _marked(values: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _marked(value, chosen.get(key, {}))
+        if isinstance(value, Mapping)
+        else (value if key in chosen else Default(value))
+        for key, value in values.items()
+    }
+
+
+def recorded(settings: BaseModel, *, without: set[str] | None = None) -> dict[str, Any]:
+    """Settings as work depends on them: defaults are marked, and a file is its checksum and not its name."""
+    options: dict[str, Any] = {"mode": "json", "exclude_none": True, "exclude": without, "context": "content"}
+    return _marked(settings.model_dump(**options), settings.model_dump(**options, exclude_defaults=True))
 
 
 def did_you_mean(word: str, choices: Sequence[str]) -> str:
@@ -128,15 +154,32 @@ def read_toml(path: Path) -> Document:
         raise UserError(f"{path} is not valid TOML in UTF-8: {error}.{shown}") from None
 
 
-def read_job(name: str, assignments: Sequence[str] = ()) -> Document:
-    """A job by its path or its name in `jobs/`, with each KEY=VALUE applied."""
-    ready = {path.stem: path for path in sorted(shipped("jobs").glob("*.toml"))}
-    path = Path(name) if Path(name).is_file() else ready.get(name.removesuffix(".toml"))
-    if path is None:
-        raise UserError(f"{name!r} is neither a file nor a ready job. {did_you_mean(name, list(ready))}")
-    values = read_toml(path).values
-    typed = [_assign(values, assignment) for assignment in assignments]
-    return Document(path, values, tuple(_strings(typed)))
+Changes = Sequence[str] | Mapping[str, Any]  # KEY=VALUE as `--set` takes them, or values by dotted key
+
+
+def read_job(job: str | Path | Mapping[str, Any], changes: Changes = ()) -> Document:
+    """A job by its path, its name in `jobs/` or its values, with the changes applied."""
+    if isinstance(job, Mapping):
+        path, values = Path("The job"), _as_toml(job)
+    else:
+        name, ready = str(job), {path.stem: path for path in sorted(shipped("jobs").glob("*.toml"))}
+        if not Path(name).is_file() and name.removesuffix(".toml") not in ready:
+            raise UserError(f"{name!r} is neither a file nor a ready job. {did_you_mean(name, list(ready))}")
+        path = Path(name) if Path(name).is_file() else ready[name.removesuffix(".toml")]
+        values = read_toml(path).values
+    pairs = list(_as_toml(changes).items() if isinstance(changes, Mapping) else map(_parse, changes))
+    for key, value in pairs:
+        _assign(values, key, value)
+    return Document(path, values, tuple(_strings([value for _, value in pairs])))
+
+
+def _as_toml(value: Any) -> Any:
+    """A copy of Python's values, in the types that a file would give."""
+    if isinstance(value, Mapping):
+        return {key: _as_toml(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(_as_toml, value))
+    return str(value) if isinstance(value, Path) else value.tolist() if hasattr(value, "tolist") else value
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -147,30 +190,37 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _assign(values: dict[str, Any], assignment: str) -> Any:
+def _parse(assignment: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in assignment.partition("="))
     if not equals or not key:
         raise UserError(f"--set {assignment!r} is not KEY=VALUE, as in --set simulation.realizations=3000.")
+    try:
+        return key, tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:  # the shell has eaten the quotes
+        is_list = text.startswith("[") and text.endswith("]")
+        return key, [word.strip() for word in text[1:-1].split(",")] if is_list else text
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     *sections, last = key.split(".")
     for section in sections:
         values = values.setdefault(section, {})
         if not isinstance(values, dict):
             raise UserError(f"--set {key}: {section} is a value, not a section.")
-    try:
-        values[last] = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:  # the shell has eaten the quotes
-        is_list = text.startswith("[") and text.endswith("]")
-        values[last] = [word.strip() for word in text[1:-1].split(",")] if is_list else text
-    return values[last]
+    values[last] = value
 
 
 S = TypeVar("S", bound=Settings)
 
 
-def check(model: type[S], document: Document) -> S:
-    """The document as settings, or a UserError with a line for each mistake."""
+def check(model: type[S], document: Document, **context: Any) -> S:
+    """The document as settings, or a UserError with a line for each mistake. parts.py reads the `context`."""
     try:
-        context = {"base": document.path.parent, "typed": document.typed}
+        context |= {
+            "base": document.path.parent,
+            "typed": document.typed,
+            "parts": document.values.get("parts"),
+        }
         return model.model_validate(document.values, context=context)
     except ValidationError as error:
         lines = [_describe(model, mistake) for mistake in error.errors()]

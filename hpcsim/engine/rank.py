@@ -11,9 +11,9 @@ from contextlib import suppress
 import psutil
 
 from hpcsim.engine import mpi
+from hpcsim.engine.cluster.launch import ERROR_MARK
 from hpcsim.engine.errors import explain
-from hpcsim.engine.launch import ERROR_MARK
-from hpcsim.engine.run import Run
+from hpcsim.engine.runs.run import Run
 
 
 def _die_with(pid: int) -> None:
@@ -34,9 +34,23 @@ def _simulate(run: Run, size: int) -> None:
 
 def _train(run: Run, size: int) -> None:
     world = mpi.join(size)
-    from hpcsim.engine.trainer import train_all
+    import torch
 
-    train_all(run, world.bcast(run.untrained() if world.rank == 0 else None), size)
+    from hpcsim.engine.horovod import Team
+    from hpcsim.engine.training.trainer import Trainer, device_for
+
+    names, team = world.bcast(run.untrained() if world.rank == 0 else None), Team(size)
+    torch.set_flush_denormal(True)
+    for name in names:
+        torch.manual_seed(run.job.seed % 2**63)
+        trainer = Trainer(
+            run.study.lesson(name, run.reduced), team, device_for(team), run.model_records(name)
+        )
+        model = trainer.finish(name)
+        if team.rank == 0:
+            run.store_model(name, model)
+        trainer.tidy()
+    team.close()
 
 
 def _reduce(run: Run, size: int) -> None:

@@ -1,19 +1,20 @@
 """The four stages, as the command that holds the folder's lock drives them."""
 
 import json
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-from hpcsim.engine import horovod, provenance
+from hpcsim.engine import horovod
+from hpcsim.engine.cluster.launch import Ranks, Resources, refuse_outer_launcher
+from hpcsim.engine.cluster.slurm import refuse_if_queued
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.files import read_json
-from hpcsim.engine.journal import Journal
-from hpcsim.engine.launch import Ranks, Resources, refuse_outer_launcher
-from hpcsim.engine.outputs import replacing
-from hpcsim.engine.page import Page, write_page
-from hpcsim.engine.plan import check_disk
-from hpcsim.engine.run import Run
-from hpcsim.engine.slurm import refuse_if_queued
+from hpcsim.engine.report.page import write_page
+from hpcsim.engine.runs import provenance
+from hpcsim.engine.runs.journal import Journal
+from hpcsim.engine.runs.outputs import replacing
+from hpcsim.engine.runs.plan import check_disk
+from hpcsim.engine.runs.run import Run
 
 
 def _supervise(ranks: Ranks, show_progress: Callable[[], None], left: Callable[[], Sequence[object]]) -> None:
@@ -70,33 +71,34 @@ def _train(run: Run, resources: Resources, journal: Journal) -> None:
     _supervise(ranks, show_progress, run.untrained)
 
 
-def publish(run: Run, page: Page, folder: Path) -> Path:
+def _report(run: Run, resources: Resources, journal: Journal) -> None:
+    run.require("report")
+    run.complete_models()
+    with one_thread():
+        page = run.study.report(run)
     appendix = {
         "The job": (run.folder / "job.toml").read_text(),
         "Software and outside data": json.dumps(provenance.read(run.folder), indent=1),
     }
-    return write_page(page, folder, appendix=appendix)
-
-
-def _report(run: Run, resources: Resources, journal: Journal) -> None:
-    from threadpoolctl import threadpool_limits
-
-    run.require("report")
-    import torch  # loaded first, so that the limit reaches it
-
-    torch.set_num_threads(1)
-    with threadpool_limits(1):  # the scores must not depend on the number of cores
-        page = run.study.report(run)
     with replacing(run.folder / "report", "report") as staged:
-        publish(run, page, staged)
+        write_page(page, staged, appendix=appendix)
     for line in (*page.lines, str(run.folder / "report" / "index.html")):
         journal.say(line)
 
 
-def is_finished(run: Run, stage: str) -> bool:
-    if stage == "report":
-        return (run.folder / "report" / "index.html").exists()
-    return not {"simulate": run.sims.pending, "reduce": run.reduced.pending, "train": run.untrained}[stage]()
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """So that numbers do not depend on the number of cores."""
+    import torch  # loaded first, so that the limit reaches it
+    from threadpoolctl import threadpool_limits
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1):
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def execute(run: Run, stages: Sequence[str], resources: Resources, *, redo: bool = False) -> None:
@@ -108,7 +110,7 @@ def execute(run: Run, stages: Sequence[str], resources: Resources, *, redo: bool
     with run.claimed():
         run.adopt(redo=redo, fetch="simulate" in stages)
         for stage in stages:
-            if stage != "report" and is_finished(run, stage):
+            if stage != "report" and run.is_finished(stage):
                 print(f"{stage}: already done", flush=True)
                 continue
             with Journal(run.folder, stage) as journal:
@@ -126,3 +128,4 @@ def verify(run: Run) -> None:
         for store in (run.sims, run.reduced):
             store.create()
             store.verify()
+        run.complete_models()

@@ -135,8 +135,15 @@ class Store:
             for file in self._files(recent).values():
                 uncache(file)
 
+    def _table_of(self, group: str, name: str) -> Table:
+        return next(table for table in self.groups[group].tables if name in table.variables)
+
+    def spans(self, group: str, name: str) -> list[range]:
+        table = self._table_of(group, name)
+        return [table.rows(index) for index in range(table.chunks)]
+
     def read(self, group: str, name: str, rows: range | None = None) -> np.ndarray:
-        table = next(table for table in self.groups[group].tables if name in table.variables)
+        table = self._table_of(group, name)
         rows = range(table.length) if rows is None else rows
         parts = []
         for index in range(rows.start // table.chunk, (rows.stop - 1) // table.chunk + 1):

@@ -10,10 +10,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
+from hpcsim.engine.training.model import Context, Model
+
 if TYPE_CHECKING:
+    import xarray as xr
+
     from hpcsim.engine.job import Job
-    from hpcsim.engine.lesson import Lesson, Model
-    from hpcsim.engine.page import Page
+    from hpcsim.engine.parts import Source
+    from hpcsim.engine.report.page import Page
+    from hpcsim.engine.training.lesson import Lesson
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,9 @@ class Reader(Protocol):
     def read(self, group: str, name: str, rows: range | None = None) -> np.ndarray:
         """Consecutive rows of an array, or all of it. Whole chunks are read, so ask for whole chunks."""
 
+    def spans(self, group: str, name: str) -> list[range]:
+        """The rows of each of an array's chunks."""
+
 
 class Results(Protocol):
     """A run whose simulate, reduce and train stages are finished."""
@@ -90,8 +98,20 @@ class Results(Protocol):
     def model(self, name: str) -> Model: ...
 
 
+class Estimator(Protocol):
+    """A model, ready for a user's data. A result's attributes hold its `assumptions` and `cautions`."""
+
+    def apply_files(self, files: Sequence[Path], options: Mapping[str, Any]) -> xr.Dataset:
+        """`options` holds the flags of `hpcsim apply` that were given, by name."""
+
+    def apply(self, *arrays: Any, **options: Any) -> xr.Dataset: ...
+
+
 class Study(Protocol):
-    """Every process makes its own from the job, so making one is cheap and heavy set-up is lazy."""
+    """Every process makes its own from the job, so making one is cheap, imports no part, and sets up lazily.
+
+    A study that inherits from this class needs only the methods that have no body.
+    """
 
     job_type: ClassVar[type[Job]]
 
@@ -100,15 +120,19 @@ class Study(Protocol):
     @staticmethod
     def as_stored(job: Any, record: Mapping[str, Any]) -> Any:
         """A stored job that means today what it meant to the release that wrote the record of `train`."""
+        return job
 
     def check_files(self) -> None:
-        """Read the files that the job names, so that a bad one is refused before any work is discarded."""
+        """Try the job's files and parts, so that a bad one is refused before any work is discarded."""
+        return None
 
     def prepare(self, group: str) -> dict[str, str]:
         """Fetch and cache what simulating a group needs. Returns the SHA-256 of each outside file, by name."""
+        return {}
 
     def preparation_bytes(self) -> int:
         """The memory that `prepare` may take."""
+        return 0
 
     def simulated(self) -> list[Group]: ...
 
@@ -122,6 +146,7 @@ class Study(Protocol):
 
     def task_name(self, group: str, axis: str) -> str:
         """What reducing this table is called on the Dask dashboard, in words joined by hyphens."""
+        return f"reduce-{group}"
 
     def models(self) -> Mapping[str, Mapping[str, Any]]:
         """The settings of each network to train, by name. The engine adds those of the group `train`."""
@@ -129,8 +154,21 @@ class Study(Protocol):
     def lesson(self, model: str, reduced: Reader) -> Lesson:
         """The untrained network and its data, from the group `train`. torch is seeded by the job."""
 
+    def context(self, model: str, sims: Reader) -> Context:
+        """What the model's file must hold beside the weights, for `estimator`."""
+        return Context()
+
     def report(self, results: Results) -> Page:
         """The report, with its `metrics`."""
 
-    def apply(self, results: Results, files: Sequence[Path], options: Mapping[str, str]) -> Page:
-        """The page for a user's data, with its `result`. `options` holds the flags given, by name."""
+    def model_for(self, instrument: str | None) -> str:
+        """The model that applying the whole run means."""
+        return next(iter(self.models()))
+
+    @staticmethod
+    def estimator(model: Model, sources: Mapping[str, Source]) -> Estimator:
+        """From the model alone, and any code that the user named."""
+
+    @staticmethod
+    def page(result: xr.Dataset) -> Page:
+        """From an estimator's result alone. Its `result` becomes result.json."""

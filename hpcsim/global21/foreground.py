@@ -1,9 +1,11 @@
-"""Foreground models. Parameters are (..., parameter), spectra (..., channel) in K."""
+"""Foreground models. Parameters are by name, and spectra (..., channel) in K."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+
+from hpcsim.global21.parameters import Named, named
 
 # Harker (2015): each value, and the share by which the paper varies it.
 _PAPER = {"T0": (2039.611, 0.15), "a1": (-2.42096, 0.10), "a2": (-0.08062, 0.01), "a3": (0.02898, 0.01)}
@@ -29,20 +31,23 @@ class LogPolynomial:
     def _powers(self, frequency_mhz: np.ndarray) -> np.ndarray:
         return np.log(frequency_mhz / 80) ** np.arange(self.order + 1)[:, None]
 
-    def evaluate(self, frequency_mhz: np.ndarray, parameters: np.ndarray) -> np.ndarray:
-        return parameters[..., :1] * np.exp(parameters[..., 1:] @ self._powers(frequency_mhz)[1:])
+    def evaluate(self, frequency_mhz: np.ndarray, parameters: Named) -> np.ndarray:
+        _, *others = (parameters[name] for name in self.ranges)
+        exponents = np.concatenate([np.zeros_like(parameters["T0"]), *others], axis=-1)
+        return parameters["T0"] * np.exp(exponents @ self._powers(frequency_mhz))
 
-    def derivatives(self, frequency_mhz: np.ndarray, parameters: np.ndarray) -> np.ndarray:
+    def derivatives(self, frequency_mhz: np.ndarray, parameters: Named) -> np.ndarray:
         """(..., parameter, channel)."""
         derivatives = self.evaluate(frequency_mhz, parameters)[..., None, :] * self._powers(frequency_mhz)
-        derivatives[..., 0, :] /= parameters[..., :1]
+        derivatives[..., 0, :] /= parameters["T0"]
         return derivatives
 
-    def fit(self, frequency_mhz: np.ndarray, sky_k: np.ndarray) -> np.ndarray:
+    def fit(self, frequency_mhz: np.ndarray, sky_k: np.ndarray) -> Named:
         """Least squares in ln T."""
-        parameters = np.log(np.maximum(sky_k, 1e-3)) @ np.linalg.pinv(self._powers(frequency_mhz))
-        parameters[..., 0] = np.exp(parameters[..., 0])
-        return parameters
+        found = named(
+            self.ranges, np.log(np.maximum(sky_k, 1e-3)) @ np.linalg.pinv(self._powers(frequency_mhz))
+        )
+        return {**found, "T0": np.exp(found["T0"])}
 
 
 @dataclass(frozen=True)
@@ -63,16 +68,17 @@ class FiveTerm:
         x = frequency_mhz / 75
         return np.array([x**-2.5, x**-2.5 * np.log(x), x**-2.5 * np.log(x) ** 2, x**-4.5, x**-2.0])
 
-    def evaluate(self, frequency_mhz: np.ndarray, parameters: np.ndarray) -> np.ndarray:
-        return parameters @ self._terms(frequency_mhz)
+    def evaluate(self, frequency_mhz: np.ndarray, parameters: Named) -> np.ndarray:
+        return np.concatenate([parameters[name] for name in self.ranges], axis=-1) @ self._terms(
+            frequency_mhz
+        )
 
-    def derivatives(self, frequency_mhz: np.ndarray, parameters: np.ndarray) -> np.ndarray:
+    def derivatives(self, frequency_mhz: np.ndarray, parameters: Named) -> np.ndarray:
         """(..., parameter, channel)."""
-        return np.broadcast_to(self._terms(frequency_mhz), (*parameters.shape, len(frequency_mhz)))
+        return np.broadcast_to(
+            self._terms(frequency_mhz), (*parameters["b0"].shape[:-1], len(self.ranges), len(frequency_mhz))
+        )
 
-    def fit(self, frequency_mhz: np.ndarray, sky_k: np.ndarray) -> np.ndarray:
+    def fit(self, frequency_mhz: np.ndarray, sky_k: np.ndarray) -> Named:
         """Unweighted least squares."""
-        return sky_k @ np.linalg.pinv(self._terms(frequency_mhz))
-
-
-Foreground = LogPolynomial | FiveTerm
+        return named(self.ranges, sky_k @ np.linalg.pinv(self._terms(frequency_mhz)))

@@ -1,4 +1,4 @@
-"""Models of the sky-averaged 21-cm signal. Parameters are (..., parameter), signals (..., channel) in K.
+"""Models of the sky-averaged 21-cm signal. Parameters are by name or (..., parameter), and signals (..., channel) in K.
 
 Single precision is good to 0.001 mK and far faster. Ask for `dtype=np.float64` to take finite differences.
 """
@@ -6,10 +6,12 @@ Single precision is good to 0.001 mK and far faster. Ask for `dtype=np.float64` 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from hpcsim.global21 import gas
+from hpcsim.global21.parameters import Named, Parameters, named
 
 REST_FREQUENCY_MHZ = 1420.4057
 # Harker (2015). J_ref is in 1e-21 erg/s/cm²/Hz/sr, and the others are redshifts.
@@ -23,65 +25,88 @@ _T_STAR_OVER_A10 = 0.068 / 2.85e-15
 _CACHED_VALUES = 8192  # a block of models whose temporaries fit the L2 cache
 
 
+class _Channels(NamedTuple):
+    """All that does not depend on the parameters, by channel."""
+
+    z_and_one: np.ndarray  # (2, channel), so that a matrix product gives a line in z for many models
+    t_gas: np.ndarray
+    t_gamma: np.ndarray
+    by_atoms: np.ndarray
+    by_electrons: np.ndarray
+    by_photons: np.ndarray
+    saturated: np.ndarray
+    rates: np.ndarray  # `gas.rate_lines`
+
+
 @lru_cache(maxsize=16)
-def _channel_terms(frequency_bytes: bytes, dtype: type) -> tuple[np.ndarray, np.ndarray]:
-    """All that does not depend on the parameters."""
+def _channels(frequency_bytes: bytes, dtype: type) -> _Channels:
     z = REST_FREQUENCY_MHZ / np.frombuffer(frequency_bytes) - 1
     t_gas, electrons = gas.thermal_history(z)
     t_gamma = gas.T_CMB_K * (1 + z)
     collisions = gas.HYDROGEN_PER_CM3 * (1 + z) ** 3 * _T_STAR_OVER_A10 / t_gamma
     baryons, matter = gas.OMEGA_B * gas.H**2, gas.OMEGA_M * gas.H**2
-    saturated = 0.027 * baryons / 0.023 * np.sqrt(0.15 / matter * (1 + z) / 10)
-    photons = _COUPLING_PER_J / (1 + z)
-    terms = [z, np.ones_like(z), t_gas, t_gamma, collisions, collisions * electrons, photons, saturated]
-    return np.array(terms, dtype), gas.rate_lines().astype(dtype)
+    exact = _Channels(
+        z_and_one=np.array([z, np.ones_like(z)]),
+        t_gas=t_gas,
+        t_gamma=t_gamma,
+        by_atoms=collisions,
+        by_electrons=collisions * electrons,
+        by_photons=_COUPLING_PER_J / (1 + z),
+        saturated=0.027 * baryons / 0.023 * np.sqrt(0.15 / matter * (1 + z) / 10),
+        rates=gas.rate_lines(),
+    )
+    return _Channels(*(values.astype(dtype) for values in exact))
 
 
-def _tanh_block(j_ref: np.ndarray, lines: np.ndarray, terms: np.ndarray, rates: np.ndarray) -> np.ndarray:
-    t_gas, t_gamma, by_atoms, by_electrons, by_photons, saturated = terms[2:]
+def _tanh_block(j_ref: np.ndarray, lines: np.ndarray, at: _Channels) -> np.ndarray:
     # (1 + tanh(x)) / 2 = 1 / (1 + exp(-2 x)), and numpy's exp is twice as fast as its tanh.
-    over_j, over_t, over_neutral = 1 + np.exp(lines @ terms[:2])
-    t_k = t_gas + _HEATING_K / over_t
-    atom_0, atom_1, electron_0, electron_1 = rates.take(t_k.astype(np.intp), axis=0).transpose(2, 0, 1)
-    coupling = by_atoms * (atom_0 + atom_1 * t_k) + by_electrons * (electron_0 + electron_1 * t_k)
-    coupling += by_photons * (j_ref / over_j)
+    over_j, over_t, over_neutral = 1 + np.exp(lines @ at.z_and_one)
+    t_k = at.t_gas + _HEATING_K / over_t
+    atom_0, atom_1, electron_0, electron_1 = at.rates.take(t_k.astype(np.intp), axis=0).transpose(2, 0, 1)
+    coupling = at.by_atoms * (atom_0 + atom_1 * t_k) + at.by_electrons * (electron_0 + electron_1 * t_k)
+    coupling += at.by_photons * (j_ref / over_j)
     # Eq. 4 with colour temperature T_K gives 1 - T_gamma / T_s = x / (1 + x) (1 - T_gamma / T_K).
-    return saturated * coupling * (t_k - t_gamma) / ((1 + coupling) * t_k * over_neutral)
+    return at.saturated * coupling * (t_k - at.t_gamma) / ((1 + coupling) * t_k * over_neutral)
 
 
-def tanh_signal(frequency_mhz: np.ndarray, parameters: np.ndarray, *, dtype: type = np.float32) -> np.ndarray:
-    """Eqs. 3, 4 and 6 as ARES computes them, with the parameters in the order of TANH_FIDUCIAL."""
-    parameters = np.asarray(parameters, dtype)
-    terms, rates = _channel_terms(np.asarray(frequency_mhz, float).tobytes(), dtype)
-    j_ref, j_z0, j_dz, t_z0, t_dz, x_z0, x_dz = parameters.reshape(-1, parameters.shape[-1]).T
-    slopes = 2 / np.array([j_dz, t_dz, -x_dz])
-    lines = np.stack([slopes, -slopes * [j_z0, t_z0, x_z0]], axis=-1)  # -2 x, as a line in z
-    signal: np.ndarray = np.empty((len(j_ref), len(frequency_mhz)), dtype)
+def tanh_signal(frequency_mhz: np.ndarray, parameters: Parameters, *, dtype: type = np.float32) -> np.ndarray:
+    """Eqs. 3, 4 and 6 as ARES computes them, with the parameters of TANH_FIDUCIAL, by name or in its order."""
+    shaped = named(TANH_FIDUCIAL, parameters, dtype)
+    p, at = (
+        {name: value.ravel() for name, value in shaped.items()},
+        _channels(np.asarray(frequency_mhz, float).tobytes(), dtype),
+    )
+    slopes = 2 / np.array([p["J_dz"], p["T_dz"], -p["X_dz"]])
+    lines = np.stack([slopes, -slopes * [p["J_z0"], p["T_z0"], p["X_z0"]]], axis=-1)  # -2 x, as a line in z
+    signal: np.ndarray = np.empty((len(p["J_ref"]), len(frequency_mhz)), dtype)
     block = max(1, _CACHED_VALUES // len(frequency_mhz))
     with np.errstate(over="ignore"):  # far from a step, 1 / inf is the right answer
         for rows in (slice(start, start + block) for start in range(0, len(signal), block)):
-            signal[rows] = _tanh_block(j_ref[rows, None], lines[:, rows], terms, rates)
-    return signal.reshape(*parameters.shape[:-1], len(frequency_mhz))
+            signal[rows] = _tanh_block(p["J_ref"][rows, None], lines[:, rows], at)
+    return signal.reshape(*shaped["J_ref"].shape[:-1], len(frequency_mhz))
 
 
 def flattened_gaussian(
-    frequency_mhz: np.ndarray, parameters: np.ndarray, *, dtype: type = np.float32
+    frequency_mhz: np.ndarray, parameters: Parameters, *, dtype: type = np.float32
 ) -> np.ndarray:
     """The trough of Bowman et al. (2018): depth A in K, centre nu0 and width w in MHz, flattening tau."""
-    parameters = np.asarray(parameters, dtype)
-    depth, centre, width, tau = np.moveaxis(parameters, -1, 0)[..., None]
-    offset = (np.asarray(frequency_mhz, parameters.dtype) - centre) / width
+    p = named(("A", "nu0", "w", "tau"), parameters, dtype)
+    offset, tau = (np.asarray(frequency_mhz, dtype) - p["nu0"]) / p["w"], p["tau"]
     exponent = 4 * offset**2 * np.log(-np.log1p(np.expm1(-tau) / 2) / tau)
-    return -depth * np.expm1(-tau * np.exp(np.maximum(exponent, -40))) / np.expm1(-tau)
+    return -p["A"] * np.expm1(-tau * np.exp(np.maximum(exponent, -40))) / np.expm1(-tau)
 
 
 @dataclass(frozen=True)
 class SignalModel:
     """A model, its default ranges, and the parameters that it divides by, which must stay above zero."""
 
-    evaluate: Callable[..., np.ndarray]
+    function: Callable[..., np.ndarray]
     ranges: dict[str, tuple[float, float]]
     divisors: tuple[str, ...]
+
+    def evaluate(self, frequency_mhz: np.ndarray, parameters: Named) -> np.ndarray:
+        """In the precision of the parameters."""
+        return self.function(frequency_mhz, parameters, dtype=np.result_type(*parameters.values()).type)
 
 
 SIGNALS = {

@@ -211,3 +211,5 @@ def test_the_examples_of_the_docs_run(quick, tmp_path, monkeypatch):
         exec(example, names)
     assert names["result"].r_lo95 < 0.01 < names["result"].r_hi95
     np.testing.assert_allclose(names["result"].cl, names["from_arrays"].cl, rtol=1e-6)
+    np.testing.assert_array_equal(names["figure"].axes[0].lines[-1].get_ydata(), names["result"].cl)
+    assert float(names["fit"].residual_rms_mK) < 20 and (tmp_path / "fit/result.json").exists()

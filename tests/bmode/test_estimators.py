@@ -6,10 +6,10 @@ import pytest
 import torch
 from scipy import stats
 
-from hpcsim.bmode.estimators import Estimate
-from hpcsim.bmode.networks import PaperNetwork, heteroscedastic_loss
-from hpcsim.bmode.posterior import Posterior, cell_centres, cell_edges
-from hpcsim.bmode.scores import score
+from hpcsim.bmode.inference.estimators import Estimate
+from hpcsim.bmode.inference.networks import PaperNetwork, heteroscedastic_loss
+from hpcsim.bmode.inference.posterior import Posterior, cell_centres, cell_edges
+from hpcsim.bmode.report.scores import score
 
 
 def gaussian_posterior(means, sigma):

@@ -14,8 +14,13 @@ from hpcsim.bmode.emission import ame_spectrum, dust_spectrum
 from hpcsim.bmode.galaxy import random_galaxy
 from hpcsim.bmode.harmonics import cross_spectra, from_complex
 from hpcsim.bmode.instrument import Instrument, mission
-from hpcsim.bmode.pysm import pysm_sky
+from hpcsim.bmode.sky.pysm import pysm_sky
 from hpcsim.engine.streams import stream
+
+
+def pysm_b(*arguments, **options):
+    modes, sources = pysm_sky(*arguments, **options)
+    return modes.b, sources
 
 
 def direct_pysm(presets, ghz, weights=None, nside=64):
@@ -64,7 +69,7 @@ def test_co_lines_fall_in_the_bands_that_hold_them(write_template, name):
     for file in ("psimap_dust90_512.fits", "gmap_dust90_512.fits"):
         write_template(f"co/{file}", 64)
     bands = [(119.0, 36.0), (166.0, 50.0), (290.0, 140.0)]  # with one line, none and two
-    alm, sources = pysm_sky(name, channels(*np.transpose(bands)), 47, nside=64, seed=0)
+    alm, sources = pysm_b(name, channels(*np.transpose(bands)), 47, nside=64, seed=0)
     for found, (ghz, width) in zip(alm[0], bands, strict=True):
         expected = direct_pysm([name], np.linspace(ghz - width / 2, ghz + width / 2, 300), np.ones(300))
         np.testing.assert_allclose(found, expected, atol=1e-3 * expected.std())
@@ -78,7 +83,7 @@ def test_co_lines_fall_in_the_bands_that_hold_them(write_template, name):
 def test_pysm_2_models_run_at_512_or_their_templates_nside(write_template, stored, expected):
     for stokes in "tqu":
         write_template(f"pysm_2/synch_{stokes}_new.fits", stored)
-    alm, sources = pysm_sky("s0", one_channel(30), 47, nside=None, seed=0)
+    alm, sources = pysm_b("s0", one_channel(30), 47, nside=None, seed=0)
     assert sources["the nside of s0"] == str(expected)
     truth = direct_pysm(["s0"], 30.0, nside=expected)
     np.testing.assert_allclose(alm[0, 0], truth, atol=1e-4 * truth.std())
@@ -87,7 +92,7 @@ def test_pysm_2_models_run_at_512_or_their_templates_nside(write_template, store
 def test_each_component_has_its_own_nside(write_template):
     write_template("synch/synch_template_nside2048_2023.02.25.fits", 1024, columns=3, unit="uK_RJ")
     write_template("pysm_2/ff_t_new.fits", 64)
-    sources = pysm_sky("s4f1", one_channel(30), 20, nside=None, seed=0)[1]
+    sources = pysm_b("s4f1", one_channel(30), 20, nside=None, seed=0)[1]
     assert (sources["the nside of s4"], sources["the nside of f1"]) == ("1024", "64")
 
 
@@ -103,7 +108,7 @@ def test_a_job_leaves_the_nside_to_pysm(write_template, hpcsim, tmp_path):
 def test_the_memory_is_estimated_without_pysm3_or_its_templates(tmp_path, monkeypatch):
     monkeypatch.setenv("PYSM_LOCAL_DATA", str(tmp_path))
     program = (
-        "import sys; from hpcsim.bmode.pysm import peak_bytes as peak;"
+        "import sys; from hpcsim.bmode.sky.pysm import peak_bytes as peak;"
         "assert peak('d1s1', 64) < peak('d1s1', None) == peak('d1s1', 512) < 2e9;"
         "assert peak('d1s5', None) == peak('s5', 2048) > 12 * 2048**2 * 3 * (4 + 8);"
         "assert 'pysm3' not in sys.modules"
@@ -114,7 +119,7 @@ def test_the_memory_is_estimated_without_pysm3_or_its_templates(tmp_path, monkey
 @pytest.mark.usefixtures("data")
 class TestPySM:
     def test_a_preset_is_pysm3_through_healpy(self, echo):
-        alm, checksums = pysm_sky("d1s1a2", echo, 47, nside=64, seed=0)
+        alm, checksums = pysm_b("d1s1a2", echo, 47, nside=64, seed=0)
         for channel in (0, 8):
             expected = direct_pysm(["d1", "s1", "a2"], echo.frequency_ghz[channel])
             np.testing.assert_allclose(alm[0, channel], expected, atol=1e-4 * expected.std())
@@ -122,23 +127,23 @@ class TestPySM:
 
     def test_a_band_is_pysm3s_top_hat(self):
         expected = direct_pysm(["d1"], np.linspace(280, 380, 101), np.ones(101))
-        alm = pysm_sky("d1", one_channel(330, 100), 47, nside=64, seed=0)[0][0, 0]
+        alm = pysm_b("d1", one_channel(330, 100), 47, nside=64, seed=0)[0][0, 0]
         np.testing.assert_allclose(alm, expected, atol=1e-3 * expected.std())
 
     def test_545_ghz_is_scaled_like_its_neighbours(self):
-        at, beside = (pysm_sky("d1", one_channel(ghz), 47, nside=64, seed=0)[0] for ghz in (545, 545.01))
+        at, beside = (pysm_b("d1", one_channel(ghz), 47, nside=64, seed=0)[0] for ghz in (545, 545.01))
         assert at.std() / beside.std() == pytest.approx(1, abs=0.001)
 
     def test_d6_follows_the_seed_and_differs_between_draws(self, tmp_path, monkeypatch):
         skies = []
         for attempt, seed in enumerate((1, 1, 2)):
             monkeypatch.setenv("HPCSIM_CACHE", str(tmp_path / str(attempt)))
-            skies.append(pysm_sky("d6", one_channel(100), 47, nside=64, seed=seed, draws=2)[0])
+            skies.append(pysm_b("d6", one_channel(100), 47, nside=64, seed=seed, draws=2)[0])
         np.testing.assert_array_equal(skies[0], skies[1])
         assert not np.allclose(skies[0], skies[2]) and not np.allclose(*skies[0])
 
     def test_d6_at_single_frequencies_is_pysm3s_own_draw(self):
-        alm, sources = pysm_sky("d6", channels([100, 100, 220]), 47, nside=64, seed=3, draws=2)
+        alm, sources = pysm_b("d6", channels([100, 100, 220]), 47, nside=64, seed=3, draws=2)
         for draw in range(2):
             np.random.seed(stream(3, "pysm", "d6", draw).integers(2**32))  # noqa: NPY002
             first, second = (direct_pysm(["d6"], ghz) for ghz in (100.0, 220.0))
@@ -154,22 +159,20 @@ class TestPySM:
         plain = d1.get_emission(band)[1].value
         np.random.seed(0)  # noqa: NPY002
         expected = [amplitude(d6.get_emission(band)[1].value, plain) for _ in range(300)]
-        alm, sources = pysm_sky("d6", one_channel(200, 60), 16, nside=64, seed=0, draws=300)
-        found = amplitude(alm[:, 0], pysm_sky("d1", one_channel(200, 60), 16, nside=64, seed=0)[0][0, 0])
+        alm, sources = pysm_b("d6", one_channel(200, 60), 16, nside=64, seed=0, draws=300)
+        found = amplitude(alm[:, 0], pysm_b("d1", one_channel(200, 60), 16, nside=64, seed=0)[0][0, 0])
         assert np.std(found) == pytest.approx(np.std(expected), rel=0.15)
         assert np.mean(found) == pytest.approx(np.mean(expected), abs=0.03)
         assert "the band integration of d6" in sources
 
     @pytest.mark.parametrize(("bandwidth", "tolerance"), [(0, 1e-9), (100, 0.02)])
     def test_d6_is_d1_at_353_ghz(self, bandwidth, tolerance):
-        d1, d6 = (
-            pysm_sky(name, one_channel(353, bandwidth), 20, nside=64, seed=0)[0] for name in ("d1", "d6")
-        )
+        d1, d6 = (pysm_b(name, one_channel(353, bandwidth), 20, nside=64, seed=0)[0] for name in ("d1", "d6"))
         assert np.std(d6 - d1) < tolerance * np.std(d1)
 
     def test_coarse_templates_are_used_at_their_own_nside(self):
         (fixed, before), (native, after) = (
-            pysm_sky("d1s1a2", one_channel(100, 20), 47, nside=nside, seed=0) for nside in (64, None)
+            pysm_b("d1s1a2", one_channel(100, 20), 47, nside=nside, seed=0) for nside in (64, None)
         )
         np.testing.assert_array_equal(native, fixed)
         assert after == before | {f"the nside of {name}": "64" for name in ("d1", "s1", "a2")}
@@ -179,12 +182,12 @@ class TestPySM:
         def peak(count):
             tracemalloc.start()
             try:
-                pysm_sky(name, channels(30.0 + 20 * np.arange(count), 10), 16, nside=128, seed=0)
+                pysm_b(name, channels(30.0 + 20 * np.arange(count), 10), 16, nside=128, seed=0)
                 return tracemalloc.get_traced_memory()[1]
             finally:
                 tracemalloc.stop()
 
-        pysm_sky(name, one_channel(30), 16, nside=64, seed=0)  # so that numba has compiled
+        pysm_b(name, one_channel(30), 16, nside=64, seed=0)  # so that numba has compiled
         assert peak(4) < 1.2 * peak(1)
 
     def test_the_ilc_has_its_reference_bias(self, hpcsim, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcsim.bmode.gaps import refuse_gaps
+from hpcsim.bmode.io.gaps import refuse_gaps
 from hpcsim.engine.errors import UserError
 
 

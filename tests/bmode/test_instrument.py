@@ -10,7 +10,7 @@ from scipy.integrate import quad
 
 from hpcsim.bmode import instrument
 from hpcsim.bmode.instrument import mission, read_instrument
-from hpcsim.bmode.units import parse_unit
+from hpcsim.bmode.io.units import parse_unit
 from hpcsim.engine.errors import UserError
 from hpcsim.studies import new_run
 
@@ -35,7 +35,7 @@ def test_missions_have_their_published_channels(data, name):
 def test_missions_cost_no_import_of_pandas():
     code = "import sys, hpcsim.bmode.instrument as i; list(map(i.mission, i.MISSIONS)); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "hpcsim.engine.tables" in modules and "pandas" not in modules
+    assert "hpcsim.engine.text.tables" in modules and "pandas" not in modules
 
 
 @pytest.mark.parametrize("name", ["litebird", "pico"])

@@ -1,6 +1,6 @@
 import pytest
 
-from hpcsim.bmode.manifest import read_manifest
+from hpcsim.bmode.io.manifest import read_manifest
 from hpcsim.engine.errors import UserError
 
 

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from hpcsim.bmode.fits import read_mask
 from hpcsim.bmode.harmonics import count_modes, from_complex, per_mode, spectrum
-from hpcsim.bmode.mask import Mask, apodise, latitude_cut
+from hpcsim.bmode.io.fits import read_mask
+from hpcsim.bmode.sky.footprint import Mask, apodise, latitude_cut
 from hpcsim.engine.arrays import load_arrays
 from hpcsim.engine.errors import UserError
 

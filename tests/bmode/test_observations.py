@@ -11,7 +11,7 @@ from outside_sky import write
 
 from hpcsim.bmode.harmonics import count_modes, from_complex, per_mode, to_complex
 from hpcsim.bmode.instrument import Instrument, mission
-from hpcsim.bmode.observations import read_channels
+from hpcsim.bmode.io.observations import read_channels
 from hpcsim.bmode.windows import pixel_window
 from hpcsim.engine.errors import UserError
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from hpcsim.bmode.priors import PRIORS
+from hpcsim.bmode.sky.priors import PRIORS
 from hpcsim.studies import new_run
 
 

@@ -10,7 +10,7 @@ from kills import JOB, checksums
 from peers import qu_noise_alm
 
 from hpcsim.bmode.harmonics import spectrum
-from hpcsim.bmode.simulation import Simulator, blocks
+from hpcsim.bmode.sky.observe import blocks
 from hpcsim.studies import existing_run, new_run
 
 MODES = 2 * np.arange(2, 48) + 1
@@ -18,11 +18,16 @@ MODES = 2 * np.arange(2, 48) + 1
 
 def simulator(*assignments):
     study = new_run("bmode-paper", Path(), assignments).study
-    return Simulator(study.observatory, study.sets["train"], study.theory, study.observatory.window)
+    return study.assembly.forward_model(
+        study.sets["train"], study.theory, study.observatory.window, with_e=False
+    )
 
 
 def noise_spectra(simulator, count):
-    return np.concatenate([spectrum(simulator.noise(b)) for b in blocks(range(count))]) / simulator.window**2
+    return (
+        np.concatenate([spectrum(simulator.draw_noise(b).b) for b in blocks(range(count))])
+        / simulator.window[2:] ** 2
+    )
 
 
 def test_noise_has_the_analytic_spectrum(echo):
@@ -53,8 +58,8 @@ def test_each_channels_noise_varies_by_up_to_its_scatter():
 def test_the_cmb_has_the_theorys_spectrum_with_the_jobs_lensing(theory):
     drawn = simulator("sky.lensing=0.5")
     cl = (
-        np.concatenate([spectrum(drawn.cmb(b, np.full(10, 0.01))) for b in blocks(range(1000))])
-        / drawn.window**2
+        np.concatenate([spectrum(drawn.draw_cmb(b, np.full(10, 0.01)).b) for b in blocks(range(1000))])
+        / drawn.window[2:] ** 2
     )
     expected = theory.spectrum(0.01) - theory.spectrum(0) / 2
     assert (abs(cl.mean(axis=0) / expected - 1) < 4 * np.sqrt(2 / MODES / 1000)).all()
@@ -63,8 +68,10 @@ def test_the_cmb_has_the_theorys_spectrum_with_the_jobs_lensing(theory):
 def test_the_skies_of_format_1_are_pinned():
     """Stored seeds runs are drawn again from these numbers."""
     drawn, block = simulator("simulation.noise_scatter=0.1"), range(20, 30)
-    np.testing.assert_allclose(drawn.noise(block)[7, [0, 19], [0, 2299]], [0.00236097, -0.0070848], rtol=1e-4)
-    unit = drawn.cmb(block, np.zeros(10))[7, [0, 2299]] / np.sqrt(drawn.theory.spectrum(0)[[0, -1]])
+    np.testing.assert_allclose(
+        drawn.draw_noise(block).b[7, [0, 19], [0, 2299]], [0.00236097, -0.0070848], rtol=1e-4
+    )
+    unit = drawn.draw_cmb(block, np.zeros(10)).b[7, [0, 2299]] / np.sqrt(drawn.theory.spectrum(0)[[0, -1]])
     np.testing.assert_allclose(unit, [1.05513, -0.00521017], rtol=1e-4)
 
 
@@ -91,7 +98,7 @@ def test_a_tasks_galaxies_are_freed_without_the_garbage_collector(unbroken):
     run = existing_run(unbroken)
     gc.disable()
     try:
-        galaxy = weakref.ref(next(run.study.skies("train", run.sims).batches(range(10))).views[0][0])
+        galaxy = weakref.ref(next(run.study.skies("train", run.sims).batches(range(10))).views[0][0].b)
         assert galaxy() is None
     finally:
         gc.enable()

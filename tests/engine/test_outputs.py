@@ -11,7 +11,7 @@ import pytest
 from processes import wait_for
 
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.outputs import delivering
+from hpcsim.engine.runs.outputs import delivering
 
 OLD, NEW = {"a": "old a", "b": "old b"}, {"b": "new b", "c": "new c"}
 

@@ -1,7 +1,7 @@
 import pandas as pd
 from matplotlib.figure import Figure as Canvas
 
-from hpcsim.engine.page import Figure, Page, Section, write_page
+from hpcsim.engine.report.page import Figure, Page, Section, write_page
 
 
 def test_text_stays_text_and_figures_are_inside_the_page(tmp_path):

@@ -8,10 +8,10 @@ import pytest
 import xarray as xr
 from kills import JOB, checksums
 
-from hpcsim.bmode.settings import BModeJob, PaperTraining, Sky, Training
-from hpcsim.bmode.study import BModeStudy
+from hpcsim.bmode.pipeline.settings import BModeJob, PaperTraining, Sky, Training
+from hpcsim.bmode.pipeline.study import BModeStudy
 from hpcsim.engine.job import check, read_job
-from hpcsim.engine.run import Run
+from hpcsim.engine.runs.run import Run
 from hpcsim.studies import new_run
 
 

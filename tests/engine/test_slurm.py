@@ -11,10 +11,10 @@ from kills import JOB, checksums
 from processes import has_begun, wait_for
 
 from hpcsim.engine import horovod
+from hpcsim.engine.cluster.site import Site
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.files import shipped
 from hpcsim.engine.job import Document, check, read_toml
-from hpcsim.engine.site import Site
 
 
 def site_file(tmp_path, extra=""):

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.tables import MAX_BYTES, read_table
+from hpcsim.engine.text.tables import MAX_BYTES, read_table
 
 
 def table_of(folder, text, **options):

@@ -5,8 +5,6 @@ import json
 import signal
 import subprocess
 import sys
-import tarfile
-from pathlib import Path
 
 import healpy as hp
 import numpy as np
@@ -17,20 +15,9 @@ from kills import checksums
 from hpcsim.api import open_run
 from hpcsim.studies import existing_run
 
-ARCHIVES = Path(__file__).parent / "format-1"
 FINISHED = ["bmode-maps", "bmode-seeds", "bmode-mask", "global21-robust", "global21-paper"]
 STOPPED = ["bmode-stopped-simulating", "bmode-stopped-training"]
 WORK = ["sims.zarr", "reduced.zarr"]
-
-
-@pytest.fixture
-def thawed(tmp_path):
-    def thaw(name):
-        with tarfile.open(ARCHIVES / f"{name}.tar.xz") as archive:
-            archive.extractall(tmp_path)
-        return tmp_path / name, json.loads((ARCHIVES / f"{name}.json").read_text())
-
-    return thaw
 
 
 def chunks(folder):

@@ -8,12 +8,13 @@ import pytest
 import xarray as xr
 from scipy import stats
 
+from hpcsim.api import open_run
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import check, read_job
-from hpcsim.global21.settings import Global21Job
+from hpcsim.global21.pipeline.settings import Global21Job
+from hpcsim.global21.pipeline.study import Global21Study
 from hpcsim.global21.signal import tanh_signal
-from hpcsim.global21.study import Global21Study
-from hpcsim.studies import finished_run
+from hpcsim.studies import existing_run
 
 SMALL = ["simulation.realizations=1000", "training.max_epochs=3", "evaluation.realizations=32"]
 # Unweighted least squares on the released spectrum, as in Hills et al. (2018): value and error.
@@ -34,8 +35,7 @@ def metrics(folder):
 
 
 def applied(folder, path, **options):
-    trained = finished_run(folder)
-    return trained.study.apply(trained, [path], options).result
+    return open_run(folder).apply_files([path], **options).hpcsim.page.result
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,7 @@ def test_the_seed_decides_the_first_weights(hpcsim, tmp_path):
             *sets,
             "training={max_epochs=1, learning_rate=1e-9}",
         )
-        weights.append(finished_run(folder).model("robust-perfect").state["first.weight"].ravel())
+        weights.append(existing_run(folder).model("robust-perfect").state["first.weight"].ravel())
     assert abs(np.corrcoef(weights)[0, 1]) < 0.1
 
 
@@ -99,6 +99,22 @@ def test_the_network_alone_learns_the_signal(hpcsim, tmp_path):
     scores = metrics(run(hpcsim, "global21-quick", tmp_path / "run", *sets))["network-alone", "perfect"]
     # For a range of 0.5 to 1.5, the best blind guess has a relative error of sqrt(1 - 0.75 ln(3)²) = 0.31.
     assert scores["nrmse"] < 0.23 and scores["coverage95"] > 0.9
+
+
+def test_arrays_give_what_a_file_does_and_the_result_draws_itself(edges_run, edges_file, tmp_path):
+    mhz, weights, sky = np.loadtxt(edges_file, delimiter=",", skiprows=1, usecols=(0, 1, 2)).T
+    run = open_run(edges_run)
+    found, from_file = run.apply(mhz[::-1], sky[::-1], weights[::-1]), run.apply_files([edges_file])
+    xr.testing.assert_equal(found, from_file)
+    assert "'e: T21 [K]' are not used" in from_file.assumptions[-1]
+    np.testing.assert_array_equal(
+        found.hpcsim.plot("residuals").axes[0].lines[0].get_ydata(), sky[weights > 0]
+    )
+    assert found.hpcsim._repr_html_().count("data:image/png") == 3
+    saved = json.loads(found.hpcsim.save(tmp_path).with_name("result.json").read_text())
+    assert saved["parameters"]["A"]["median"] == found.parameters.sel(parameter="A", statistic="median")
+    with pytest.raises(UserError, match="one value a channel"):
+        run.apply(mhz, sky[1:])
 
 
 def test_nonsense_is_refused(edges_run, tmp_path):

@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 from scipy.optimize import least_squares, minimize_scalar
 
-from hpcsim.global21.likelihood import compress, nuisance_prior
-from hpcsim.global21.mixture import PRIOR_WIDTH, Mixture
-from hpcsim.global21.posterior import Effort, best_fit, infer_posterior, point_estimate
-from hpcsim.global21.refusal import misfits
-from hpcsim.global21.sampling import sample_posterior
-from hpcsim.global21.scores import Summary, coverage, nrmse
-from hpcsim.global21.settings import Global21Job
-from hpcsim.global21.simulation import draw_noise, draw_parameters
-from hpcsim.global21.study import Global21Study
+from hpcsim.engine.report.intervals import coverage
+from hpcsim.global21.inference.likelihood import compress, nuisance_prior
+from hpcsim.global21.inference.mixture import PRIOR_WIDTH, Mixture
+from hpcsim.global21.inference.posterior import Effort, best_fit, infer_posterior, point_estimate
+from hpcsim.global21.inference.refusal import misfits
+from hpcsim.global21.inference.sampling import sample_posterior
+from hpcsim.global21.pipeline.settings import Global21Job
+from hpcsim.global21.pipeline.study import Global21Study
+from hpcsim.global21.report.scores import Summary, nrmse
+from hpcsim.global21.sky.simulation import draw_noise, draw_parameters
 
 TROUGH = {
     "channels": {"first_mhz": 50.0, "last_mhz": 100.0, "count": 100},
@@ -74,7 +75,7 @@ def test_posterior_equals_brute_force_integration():
     truth[0, 0], truth[0, 4] = 0.1, 30
     spectrum = experiment.spectrum_k(truth) + noise * 0.03 / noise.std()
     points = experiment.from_unit(np.random.default_rng(1).random((200_000, 5)))
-    terms = np.linalg.qr(experiment.foreground.evaluate(experiment.frequency_mhz, np.eye(5)).T)[0]
+    terms = np.linalg.qr(experiment.foreground_k(np.eye(5)).T)[0]
     left = spectrum - experiment.signal_k(points)
     chi2 = np.sum((left - left @ terms @ terms.T) ** 2, axis=1) / (points[:, 4] / 1000) ** 2
     log_weights = -chi2 / 2 - 95 * np.log(points[:, 4])

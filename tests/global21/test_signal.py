@@ -39,6 +39,11 @@ def test_fast_form_equals_the_equations_as_printed(shares):
     np.testing.assert_allclose(tanh_signal(BAND, parameters), expected, atol=5e-6)
 
 
+def test_parameters_may_come_by_name_in_any_order():
+    by_name = dict(reversed(TANH_FIDUCIAL.items())) | {"J_ref": np.array([[11.69], [5.0]])}
+    np.testing.assert_allclose(tanh_signal(BAND, by_name), tanh_signal(BAND, [FIDUCIAL, [5, *FIDUCIAL[1:]]]))
+
+
 def test_batches_keep_their_shape_and_order():
     parameters = FIDUCIAL * np.random.default_rng(0).uniform(0.5, 1.5, (3, 50, 7))
     signals = tanh_signal(BAND, parameters)

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from hpcsim.engine.errors import UserError
-from hpcsim.global21 import reflection
-from hpcsim.global21.reflection import read_reflection
-from hpcsim.global21.settings import Columns
-from hpcsim.global21.spectrum import Grid, on_grid, read_spectrum
+from hpcsim.global21.io import reflection
+from hpcsim.global21.io.reflection import read_reflection
+from hpcsim.global21.io.spectrum import Grid, on_grid, read_spectrum
+from hpcsim.global21.pipeline.settings import Columns
 
 GRID = Grid(np.arange(50.0, 56), np.array([0.0, 1, 1, 1, 1, 1]))
 

@@ -1,0 +1,1 @@
+"""From an observed sky to its spectrum and r."""

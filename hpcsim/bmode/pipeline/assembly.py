@@ -1,0 +1,236 @@
+"""From a job's settings to the objects of the forward model. Nothing is read or imported before it is needed."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpcsim.bmode.harmonics import Modes, count_modes
+from hpcsim.bmode.instrument import (
+    MIN_CHANNELS,
+    Instrument,
+    mission,
+    read_instrument,
+    unused_columns,
+)
+from hpcsim.bmode.pipeline.settings import BModeJob, MaskSettings
+from hpcsim.bmode.sky.effects import Calibration
+from hpcsim.bmode.sky.footprint import MIN_SKY_FRACTION, apodise, latitude_cut
+from hpcsim.bmode.sky.foregrounds import PySMSky, RandomGalaxy
+from hpcsim.bmode.sky.noise import WhiteNoise
+from hpcsim.bmode.sky.observatory import Observatory
+from hpcsim.bmode.sky.observe import ForwardModel, Term
+from hpcsim.bmode.sky.parts import Effect, Foreground, Noise
+from hpcsim.bmode.sky.sets import SkySet
+from hpcsim.bmode.theory import Theory
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.parts import blaming
+from hpcsim.engine.streams import stream
+
+MIN_FREQUENCIES = 8  # where moments are nulled: the CMB, five moments, and two to spare
+
+
+def _instrument(job: BModeJob) -> Instrument:
+    settings = job.instrument
+    table = read_instrument(settings.file.path) if settings.file else mission(settings.name or "echo")
+    if unknown := [label for label in settings.drop if label not in table.labels]:
+        raise UserError(f"instrument.drop names {unknown[0]!r}. The channels are: {', '.join(table.labels)}.")
+    table = table.select([index for index, label in enumerate(table.labels) if label not in settings.drop])
+    needed = MIN_FREQUENCIES if job.has_robust or "constrained" in job.ilc.methods else MIN_CHANNELS
+    if (count := len(set(table.frequency_ghz))) < needed:
+        raise UserError(
+            f"The instrument has {count} frequencies. The ILC needs {MIN_CHANNELS}, "
+            f"and robust and the constrained ILC need {MIN_FREQUENCIES}."
+        )
+    if settings.bandpass and not table.bandwidth_ghz.any():
+        raise UserError(
+            "instrument.bandpass needs bandwidths. Give an instrument.file with a column bandwidth_ghz."
+        )
+    return table if settings.bandpass else table.without_bands()
+
+
+def _mask_weights(settings: MaskSettings, nside: int) -> np.ndarray:
+    if settings.file is None:
+        return apodise(latitude_cut(settings.sky_fraction, nside))
+    from hpcsim.bmode.io.fits import read_mask
+
+    kept = read_mask(settings.file.path, nside, settings.column)
+    if kept.mean() < MIN_SKY_FRACTION:
+        raise UserError(
+            f"{settings.file.path} keeps {kept.mean():.0%} of the sky, and {MIN_SKY_FRACTION:.0%} is needed. "
+            "A mask is 1 where the sky is used."
+        )
+    return apodise(kept)
+
+
+def _try_part(name: str, draw: Callable[..., Any], shape: tuple[int, ...], with_e: bool) -> Modes:
+    """Stop unless `draw(rng, with_e)` keeps what parts.py asks of a part."""
+    with blaming(f"The part {name}"):
+        drawn, again = (draw(np.random.default_rng(0), flag) for flag in (with_e, False))
+    if not isinstance(drawn, Modes):
+        raise UserError(f"The part {name} gives a {type(drawn).__name__}. Return Modes(b=..., e=...).")
+    for letter, field in {"b": drawn.b, "e": drawn.e if with_e else drawn.b}.items():
+        if not isinstance(field, np.ndarray) or field.shape != shape or field.dtype.kind != "f":
+            found = (
+                f"{field.dtype} of the shape {field.shape}"
+                if isinstance(field, np.ndarray)
+                else repr(field)[:40]
+            )
+            raise UserError(
+                f"The part {name} gives {letter} as {found}. Give real harmonics of the shape {shape}."
+            )
+        if not np.isfinite(field).all():
+            raise UserError(f"The part {name} gives {letter} with NaN or infinite values.")
+    if not np.allclose(drawn.b, again.b, rtol=1e-5, atol=0):
+        raise UserError(
+            f"The part {name} gives another B for the same rng, so its skies could not be made again. Take every "
+            "random number from rng, and draw B before E."
+        )
+    return drawn
+
+
+class Assembly:
+    def __init__(self, job: BModeJob) -> None:
+        self.job, sky, mask = job, job.sky, job.mask
+        self.observatory = Observatory(
+            instrument=_instrument(job),
+            nside=sky.nside,
+            lmax=sky.lmax,
+            beam_fwhm_deg=sky.beam_fwhm_deg,
+            footprint=partial(_mask_weights, mask, sky.nside) if mask.file or mask.sky_fraction < 1 else None,
+        )
+        self._foregrounds: dict[str, Foreground] = {"random": RandomGalaxy(), "synthetic": RandomGalaxy()}
+
+    @cached_property
+    def noise(self) -> Noise:
+        part = self.job.parts.get(self.job.simulation.noise)
+        return part.build("draw") if part else WhiteNoise()
+
+    @cached_property
+    def effects(self) -> dict[str, Effect]:
+        names = self.job.simulation.effects
+        return {name: self.job.parts[name].build("apply", {"calibration": Calibration}) for name in names}
+
+    @property
+    def effects_need_e(self) -> bool:
+        return any(getattr(effect, "needs_e", True) for effect in self.effects.values())
+
+    def foreground(self, name: str, sky_set: SkySet, draw: int = 0) -> Foreground:
+        if name in self.job.parts and name not in self._foregrounds:
+            from hpcsim.bmode.io.templates import MapFolder
+
+            part, dropped = self.job.parts[name], tuple(self.job.instrument.drop)
+            self._foregrounds[name] = (
+                MapFolder(Path(part.folder), dropped)
+                if part.folder
+                else part.build("draw", {"galaxy": RandomGalaxy})
+            )
+        options = {
+            "nside": self.job.sky.pysm_nside,
+            "seed": sky_set.seed,
+            "draws": sky_set.draws,
+            "index": draw,
+        }
+        return self._foregrounds.get(name) or PySMSky(preset=name, **options)  # type: ignore[arg-type]
+
+    def terms(self, sky_set: SkySet, model: int) -> list[Term]:
+        """What the set's foreground of this number is the sum of."""
+        draw = model % sky_set.draws
+
+        def rng(name: str) -> np.random.Generator:
+            if name == "synthetic":  # a member of about median difficulty, the same for every seed
+                return stream(0, "synthetic", "galaxy", 1 + draw)
+            return stream(
+                sky_set.seed, sky_set.name, "galaxy" if name == "random" else f"foreground {name}", draw
+            )
+
+        names = sky_set.foregrounds[model // sky_set.draws].split("+")
+        return [(self.foreground(name, sky_set, draw), rng(name)) for name in names]
+
+    def forward_model(
+        self, sky_set: SkySet, theory: Theory, window: np.ndarray, *, with_e: bool
+    ) -> ForwardModel:
+        return ForwardModel(
+            instrument=self.observatory.instrument,
+            window=window,
+            theory=theory,
+            set=sky_set,
+            noise=self.noise,
+            effects=self.effects,
+            with_e=with_e,
+        )
+
+    def try_parts(self, sets: list[SkySet]) -> None:
+        """Run each class once, so that a mistake in it shows before any work starts."""
+        instrument, lmax, with_e = (
+            self.observatory.instrument,
+            self.observatory.lmax,
+            self.job.simulation.e_modes,
+        )
+        shape = (len(instrument), count_modes(lmax))
+        if self.effects_need_e and not with_e:
+            raise UserError("An effect needs E modes. Set simulation.e_modes = true.")
+        if (name := self.job.simulation.noise) in self.job.parts:
+            _try_part(
+                name, lambda rng, e: self.noise.draw(rng, instrument, lmax, 2, with_e=e), (2, *shape), with_e
+            )
+        for name, effect in self.effects.items():
+            sky = Modes(*np.random.default_rng(0).standard_normal((2, 2, *shape))).only(e=with_e)
+            _try_part(name, partial(_apply_to_copy, effect, instrument, sky), (2, *shape), with_e)
+        classes = {
+            n: s for s in reversed(sets) for n in s.terms if n in self.job.parts and self.job.parts[n].code
+        }
+        varies = "random" in sets[0].terms
+        for name, sky_set in classes.items():
+            draw = partial(_draw_galaxy, self.foreground(name, sky_set), instrument, lmax)
+            first = _try_part(name, draw, shape, with_e)
+            varies |= sky_set is sets[0] and not np.array_equal(
+                first.b, draw(np.random.default_rng(1), False).b
+            )
+        if self.job.has_robust and not varies:
+            raise UserError(
+                f"robust would learn simulation.foreground = {self.job.simulation.foreground!r} by heart, since "
+                'every draw is the same. Take its randomness from rng, or set training.estimators to ["paper"].'
+            )
+
+    @property
+    def unused_columns(self) -> list[str]:
+        file = self.job.instrument.file
+        return unused_columns(file.path) if file else []
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What the simulations take for granted."""
+        job, simulation, unused = self.job, self.job.simulation, self.unused_columns
+        bands = "a top-hat band" if job.instrument.bandpass else "a single frequency, whatever its bandwidth"
+        effects = (
+            f"only the effects {', '.join(simulation.effects)}"
+            if simulation.effects
+            else "no error of gain or angle"
+        )
+        noise = (
+            f"that of the part {simulation.noise}"
+            if simulation.noise in job.parts
+            else "white and even, as in the table"
+        )
+        return [
+            f"The Galaxy is like the training foreground, {simulation.foreground}.",
+            f"Each channel has {bands}, a Gaussian beam, and {effects}.",
+            f"The noise is {noise}, within {simulation.noise_scatter:.0%} in amplitude.",
+            f"The lensing power is {job.sky.lensing:g} times the theory's, and tau is {job.cosmology.tau:g}.",
+            *[f"The table's columns {', '.join(unused)} have no effect."] * bool(unused),
+        ]
+
+
+def _draw_galaxy(
+    part: Foreground, instrument: Instrument, lmax: int, rng: np.random.Generator, with_e: bool
+) -> Modes:
+    return part.draw(rng, instrument, lmax, with_e=with_e)
+
+
+def _apply_to_copy(
+    effect: Effect, instrument: Instrument, sky: Modes, rng: np.random.Generator, _: bool
+) -> Modes:
+    return effect.apply(rng, instrument, sky.map(np.copy))

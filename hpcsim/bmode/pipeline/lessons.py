@@ -1,0 +1,81 @@
+"""Each network, with the data and the schedule that train it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from hpcsim.bmode.inference.estimators import Read, paper_input, paper_network, robust_network
+from hpcsim.bmode.pipeline.settings import BModeJob
+from hpcsim.bmode.sky.observatory import Observatory
+from hpcsim.bmode.sky.priors import PRIORS
+from hpcsim.bmode.sky.sets import TRAIN, VALIDATION
+from hpcsim.engine.streams import stream
+from hpcsim.engine.study import Reader
+from hpcsim.engine.training.lesson import Lesson, Schedule, statistics
+
+CHECK_MARGIN = 0.15  # of a check's range in training, added on each side
+
+
+def _pieces(
+    reduced: Reader, arrays: Callable[[Read], Sequence[np.ndarray]], split: int
+) -> Iterator[list[np.ndarray]]:
+    for rows in reduced.spans("train", "split"):
+        read = partial(reduced.read, "train", rows=rows)
+        yield [array[read("split") == split].astype(np.float32) for array in arrays(read)]
+
+
+def _seed(name: str, job: BModeJob) -> int:
+    seed = int(stream(job.seed, "train", name, job.training.seed).integers(2**63))
+    torch.manual_seed(seed)
+    return seed
+
+
+def paper_lesson(job: BModeJob, observatory: Observatory, reduced: Reader) -> Lesson:
+    schedule = Schedule(
+        max_epochs=job.training.max_epochs, seed=_seed("paper", job), **job.training.paper.model_dump()
+    )
+    network = paper_network(observatory)
+
+    def spectra(read: Read) -> list[np.ndarray]:
+        return [paper_input(observatory, read), np.log(read("cl_true"))]
+
+    found = statistics(_pieces(reduced, spectra, TRAIN))
+    scalers = [scaler.fit(one) for scaler, one in zip((network.inputs, network.targets), found, strict=True)]
+
+    def scaled(read: Read) -> list[np.ndarray]:
+        return [
+            (array.astype(np.float32) - mean) / deviation
+            for array, (mean, deviation) in zip(spectra(read), scalers, strict=True)
+        ]
+
+    train, validation = (partial(_pieces, reduced, scaled, split) for split in (TRAIN, VALIDATION))
+    return Lesson(network=network, loss=network.loss, train=train, validation=validation, schedule=schedule)
+
+
+def robust_lesson(job: BModeJob, observatory: Observatory, reduced: Reader) -> Lesson:
+    settings = job.training.robust
+    schedule = Schedule(
+        max_epochs=min(settings.epochs, job.training.max_epochs),
+        seed=_seed("robust", job),
+        anneal=True,
+        max_gradient_norm=5.0,
+        **settings.model_dump(exclude={"epochs", "width"}),
+    )
+    network = robust_network(observatory, settings.width, PRIORS[job.simulation.r_prior])
+
+    def to_scale(read: Read) -> list[np.ndarray]:
+        return [read("summary"), np.log(read("cl_true")), read("checks")]
+
+    def arguments(read: Read) -> list[np.ndarray]:
+        return [read("spectra"), read("summary"), np.log(read("cl_true")), read("r")]
+
+    summary, targets, checks = statistics(_pieces(reduced, to_scale, TRAIN))
+    network.summary.fit(summary)
+    network.targets.fit(targets)
+    margin = CHECK_MARGIN * (checks.high - checks.low)
+    network.lowest.copy_(torch.from_numpy(checks.low - margin))
+    network.highest.copy_(torch.from_numpy(checks.high + margin))
+    train, validation = (partial(_pieces, reduced, arguments, split) for split in (TRAIN, VALIDATION))
+    return Lesson(network=network, loss=network.loss, train=train, validation=validation, schedule=schedule)

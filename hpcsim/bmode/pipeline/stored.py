@@ -1,0 +1,77 @@
+"""The stored skies of a set, whether they were kept as maps or as seeds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from hpcsim.bmode.harmonics import LMIN, Modes, per_mode
+from hpcsim.bmode.pipeline.assembly import Assembly
+from hpcsim.bmode.sky.observe import BLOCK, blocks
+from hpcsim.bmode.sky.sets import SkySet
+from hpcsim.bmode.theory import Theory
+from hpcsim.engine.study import Reader
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A block of realizations under the common window. The last axis is pixels or modes, as stored."""
+
+    rows: range
+    cmb: Modes  # (realization, sample)
+    noise: Modes  # (realization, channel, sample)
+    views: list[list[Modes]]  # for each foreground of a crossed set, or once: one foreground a realization
+
+
+class Skies:
+    def __init__(self, assembly: Assembly, sky_set: SkySet, sims: Reader, *, with_e: bool) -> None:
+        self.observatory, self.set, self._sims = assembly.observatory, sky_set, sims
+        self.are_maps = assembly.job.simulation.storage == "maps"
+        theory = Theory(self.read("theory"), self.read("theory_e") if with_e else None)
+        self.model = assembly.forward_model(sky_set, theory, self.read("window"), with_e=with_e)
+
+    def read(self, name: str, rows: range | None = None) -> np.ndarray:
+        return self._sims.read(self.set.name, name, rows)
+
+    def _read_foreground(self, model: int) -> Modes:
+        names = (
+            ["foreground"] if self.are_maps else ["foreground_alm", *["foreground_e_alm"] * self.model.with_e]
+        )
+        return Modes(*(self.read(name, range(model, model + 1))[0].copy() for name in names))
+
+    def batches(self, rows: range) -> Iterator[Batch]:
+        # Not an attribute: that would be a reference cycle, and each task's Galaxies would outlive it.
+        foreground = lru_cache(self.set.models if self.set.prior is None else BLOCK)(self._read_foreground)
+        for block in blocks(rows):
+            if self.set.crossed:
+                views = [[foreground(model)] * len(block) for model in range(self.set.models)]
+            else:
+                views = [[foreground(model) for model in self.read("foreground_index", block).tolist()]]
+            if self.are_maps:
+                yield Batch(block, Modes(self.read("cmb", block)), Modes(self.read("noise", block)), views)
+            else:
+                yield Batch(
+                    block,
+                    self.model.draw_cmb(block, self.read("r", block)),
+                    self.model.draw_noise(block),
+                    views,
+                )
+
+    def observed(self, batch: Batch, view: int) -> Modes:
+        return self.model.observe(batch.rows, batch.cmb, batch.views[view], batch.noise)
+
+    def harmonics(self, samples: np.ndarray) -> np.ndarray:
+        """Of any part of a batch, still under the window."""
+        return self.observatory.sphere.analyze(samples) if self.are_maps else samples
+
+    def one(self, realization: int, view: int = 0) -> tuple[Modes, Modes]:
+        """The harmonics of the observed channels and of the CMB, with the window divided out."""
+        row = realization % BLOCK
+        batch = next(self.batches(range(realization - row, min(realization - row + BLOCK, self.set.size))))
+        window = per_mode(self.model.window[LMIN:])
+        observed, cmb = (
+            modes.map(lambda field: self.harmonics(field[row]) / window)
+            for modes in (self.observed(batch, view), batch.cmb)
+        )
+        return observed, cmb

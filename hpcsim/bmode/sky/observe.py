@@ -1,0 +1,97 @@
+"""The forward model: observed = effects(CMB + foreground) + noise, as harmonics under the common window."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from hpcsim.bmode.harmonics import LMIN, Modes, per_mode
+from hpcsim.bmode.instrument import Instrument
+from hpcsim.bmode.sky.parts import Effect, Foreground, Noise
+from hpcsim.bmode.sky.sets import SkySet
+from hpcsim.bmode.theory import Theory
+from hpcsim.engine.streams import normals, stream
+
+BLOCK = 10  # realizations that share a random stream; part of the stored format
+
+Term = tuple[Foreground, np.random.Generator]  # one of the foregrounds that add up to a Galaxy
+
+
+def blocks(rows: range) -> list[range]:
+    """Rows that start at a multiple of BLOCK, a stream's worth at a time."""
+    assert rows.start % BLOCK == 0
+    return [range(start, min(start + BLOCK, rows.stop)) for start in range(rows.start, rows.stop, BLOCK)]
+
+
+def _total(cmb: np.ndarray, foregrounds: Sequence[np.ndarray], noise: np.ndarray | None) -> np.ndarray:
+    total = np.empty((len(cmb), *foregrounds[0].shape))
+    for index, (sky, own) in enumerate(zip(total, cmb.astype(np.float64), strict=True)):
+        sky[:] = 0 if noise is None else noise[index]  # a sky at a time stays in cache
+        sky += own
+        sky += foregrounds[index]
+    return total
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardModel:
+    """Of one set of realizations, a block at a time. `window` is from ell = 0, and `effects` are by name.
+
+    E is drawn only `with_e`, and never changes B.
+    """
+
+    instrument: Instrument
+    window: np.ndarray
+    theory: Theory
+    set: SkySet
+    noise: Noise
+    effects: Mapping[str, Effect]
+    with_e: bool = False
+
+    @property
+    def lmax(self) -> int:
+        return len(self.window) - 1
+
+    @cached_property
+    def _mode_window(self) -> np.ndarray:
+        return per_mode(self.window[LMIN:])
+
+    def _stream(self, component: str, block: range) -> np.random.Generator:
+        return stream(self.set.seed, self.set.name, component, block.start // BLOCK)
+
+    def draw_cmb(self, block: range, r: np.ndarray) -> Modes:
+        """(realization, mode) in float32."""
+
+        def field(component: str, cl: np.ndarray) -> np.ndarray:
+            sigma = per_mode((np.sqrt(cl) * self.window[LMIN:]).astype(np.float32))
+            return normals(self._stream(component, block), *sigma.shape) * sigma
+
+        b = field("cmb", self.theory.spectrum(r, lensing=self.set.lensing))
+        return Modes(b, field("cmb e", self.theory.e_spectrum(r)) if self.with_e else None)
+
+    def draw_noise(self, block: range) -> Modes:
+        """(realization, channel, mode) in float32."""
+        noise = self.noise.draw(
+            self._stream("noise", block), self.instrument, self.lmax, len(block), with_e=self.with_e
+        )
+        scale = self._mode_window.astype(np.float32)
+        if scatter := self.set.noise_scatter:
+            depth = self._stream("depth", block).uniform(1 - scatter, 1 + scatter, (*noise.b.shape[:2], 1))
+            scale = scale * depth.astype(np.float32)
+        return noise.only(e=self.with_e).map(lambda field: np.multiply(field, scale, dtype=np.float32))
+
+    def draw_foreground(self, terms: Sequence[Term]) -> Modes:
+        """(channel, mode) in float64."""
+        drawn = [part.draw(rng, self.instrument, self.lmax, with_e=self.with_e) for part, rng in terms]
+        return Modes.combine(lambda *fields: sum(fields) * self._mode_window, *drawn).only(e=self.with_e)
+
+    def observe(self, block: range, cmb: Modes, foregrounds: Sequence[Modes], noise: Modes) -> Modes:
+        """(realization, channel, mode) in float64, with a foreground for each. Without effects, maps add up too."""
+
+        def total(cmb: np.ndarray, noise: np.ndarray, *foregrounds: np.ndarray) -> np.ndarray:
+            return _total(cmb, foregrounds, None if self.effects else noise)
+
+        sky = Modes.combine(total, cmb, noise, *foregrounds)
+        for name, effect in self.effects.items():
+            sky = effect.apply(self._stream(f"effect {name}", block), self.instrument, sky)
+        return Modes.combine(np.add, sky, noise) if self.effects else sky

@@ -1,0 +1,1 @@
+"""Launching ranks, on this machine or through SLURM."""

@@ -1,0 +1,1 @@
+"""Pages, the look of figures, and the intervals that both show."""

@@ -1,0 +1,1 @@
+"""The run folder: its lock, records, staleness, migrations, status, plan and provenance."""

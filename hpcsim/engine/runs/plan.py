@@ -1,0 +1,98 @@
+"""What a job will need, worked out from its layout without running it."""
+
+import shutil
+from dataclasses import dataclass
+
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.runs.run import Run
+from hpcsim.engine.store import Store
+from hpcsim.engine.study import Table
+
+SPARE_BYTES = 20_000_000  # models, logs and the report
+PROCESS_BYTES = 400_000_000  # Python and its libraries
+TRAINING_BYTES = 600_000_000  # with torch, and a window of samples
+COPIES_OF_A_CHUNK = 5  # the arrays, Zarr's buffers and the work in between
+
+
+def size(count: float) -> str:
+    if count >= 1e12:
+        return f"{count / 1e12:.1f} TB"
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def _tables(store: Store) -> list[Table]:
+    return [table for group in store.groups.values() for table in group.tables]
+
+
+def _bytes(store: Store) -> int:
+    return sum(table.chunks * table.chunk_bytes for table in _tables(store))
+
+
+def _scratch_bytes(run: Run) -> int:
+    """About what the samples of the network in training take: part of the group, in single precision."""
+    return sum(table.row_bytes * table.length for table in run.reduced.groups["train"].tables) // 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What a job needs. Memory is an estimate, for each rank."""
+
+    stores: dict[str, tuple[int, int, int]]  # bytes, chunks and files, by name
+    disk_bytes: int
+    files: int
+    ranks: int
+    rank_bytes: int  # to simulate and reduce
+    training_bytes: int
+    preparing_bytes: int  # in the command itself, unless its cache is filled
+
+    def __repr__(self) -> str:
+        lines = {
+            name: f"{size(b)} in {chunks} chunks and {n} files"
+            for name, (b, chunks, n) in self.stores.items()
+        }
+        lines |= {
+            "disk": f"{size(self.disk_bytes)} in about {self.files} files",
+            "memory": f"about {size(self.rank_bytes)} a rank to simulate and reduce "
+            f"({size(self.rank_bytes * self.ranks)} on {self.ranks}), and {size(self.training_bytes)} a rank to train",
+            "preparing": f"about {size(self.preparing_bytes)} in the command itself, unless its cache is filled",
+        }
+        return "\n".join(f"{name:13} {text}" for name, text in lines.items())
+
+
+def plan(run: Run, ranks: int) -> Plan:
+    stores = {
+        store.path.name: (
+            _bytes(store),
+            sum(table.chunks for table in _tables(store)),
+            sum(table.chunks * (len(table.variables) + 1) for table in _tables(store)),
+        )
+        for store in (run.sims, run.reduced)
+    }
+    largest = max(table.chunk_bytes for table in _tables(run.sims) + _tables(run.reduced))
+    return Plan(
+        stores=stores,
+        disk_bytes=SPARE_BYTES + _bytes(run.sims) + _bytes(run.reduced) + _scratch_bytes(run),
+        files=sum(files for _, _, files in stores.values()),
+        ranks=ranks,
+        rank_bytes=PROCESS_BYTES + COPIES_OF_A_CHUNK * largest,
+        training_bytes=TRAINING_BYTES,
+        preparing_bytes=max(PROCESS_BYTES, run.study.preparation_bytes()),
+    )
+
+
+def check_disk(run: Run) -> None:
+    """Stop if what is left to store does not fit, once stale work has made way."""
+    needed = SPARE_BYTES + _scratch_bytes(run) * bool(run.untrained())
+    for store in (run.sims, run.reduced):
+        stale = run.stale_groups(store)
+        kept = sum(store.table(*chunk[:2]).chunk_bytes for chunk in store.finished() if chunk[0] not in stale)
+        freed = sum(file.stat().st_size for group in stale for file in (store.path / group).glob("*/c.*"))
+        needed += _bytes(store) - kept - freed
+    free = shutil.disk_usage(next(p for p in (run.folder, *run.folder.parents) if p.exists())).free
+    if needed > free:
+        has_maps = run.job.model_dump()["simulation"].get("storage") == "maps"
+        seeds = ', or store no maps with --set simulation.storage="seeds"' if has_maps else ""
+        raise UserError(
+            f"The run needs {size(needed)} more, and the disk of {run.folder} has {size(free)} free. "
+            f"Free some space or lower simulation.realizations{seeds}."
+        )

@@ -1,0 +1,216 @@
+"""A run folder: what a job stores there, and what of that is finished or stale."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.files import PARTIALS, write_atomic
+from hpcsim.engine.job import Job, read_toml
+from hpcsim.engine.runs import jobfile, provenance
+from hpcsim.engine.runs.journal import note_preparation
+from hpcsim.engine.runs.lock import RUN_LOCK, held
+from hpcsim.engine.runs.migrations import migrate
+from hpcsim.engine.runs.outputs import replacing
+from hpcsim.engine.runs.product import Product, flat
+from hpcsim.engine.store import Store
+from hpcsim.engine.streams import STREAM_VERSION
+from hpcsim.engine.study import Group, Study
+from hpcsim.engine.training.model import Model, read_model
+
+STAGES = ("simulate", "reduce", "train", "report")
+
+
+class Run:
+    """A job in a folder. Making one writes nothing."""
+
+    def __init__(self, folder: Path, job: Job, study: Study) -> None:
+        self.folder, self.job, self.study = folder.absolute(), job, study
+        self.records = self.folder / "records"
+        self._checked: set[str] = set()
+
+    @cached_property
+    def sims(self) -> Store:
+        return Store(self.folder / "sims.zarr", self.records / "sims", self._groups("sims"), self._simulate)
+
+    def _groups(self, store: str) -> list[Group]:
+        return [product.layout for product in self.products.values() if product.records.parent.name == store]
+
+    def _simulate(self, group: str, axis: str, rows: range) -> Mapping[str, np.ndarray]:
+        """Any process may make a damaged chunk again, long after the rest, so each checks the outside files."""
+        if group not in self._checked:
+            if changed := provenance.changed_inputs(self.folder, group, self.study.prepare(group)):
+                raise UserError(
+                    f"{changed[0]} differs from what {self.folder} was simulated with. "
+                    "Restore it, or repeat hpcsim run with --redo."
+                )
+            self._checked.add(group)
+        return self.study.simulate(group, axis, rows)
+
+    @cached_property
+    def reduced(self) -> Store:
+        return Store(
+            self.folder / "reduced.zarr",
+            self.records / "reduced",
+            self._groups("reduced"),
+            lambda group, axis, rows: self.study.reduce(group, axis, rows, self.sims),
+        )
+
+    def model_path(self, name: str) -> Path:
+        return self.folder / "models" / f"{name}.safetensors"
+
+    def model_records(self, name: str) -> Path:
+        return self.records / "models" / name
+
+    def model(self, name: str) -> Model:
+        if (model := read_model(self.model_path(name))) is None:
+            raise UserError(f"{self.model_path(name)} is damaged or missing. hpcsim run trains it again.")
+        return model
+
+    def completed(self, name: str, model: Model) -> Model:
+        """With all that this run knows and applying it needs, which a file of format 1 lacks."""
+        known = provenance.read(self.folder)
+        origin = {
+            "settings": self.products[f"models/{name}"].values,
+            "software": known.get("software", {}).get("train", []),
+            "inputs": known.get("inputs", {}).get("train", {}),
+        }
+        context = self.study.context(name, self.sims)
+        return replace(model, study=self.job.study, name=name, context=context, origin=origin)
+
+    def store_model(self, name: str, model: Model) -> None:
+        path, content = self.model_path(name), self.completed(name, model).encode()
+        if not path.exists() or path.read_bytes() != content:
+            write_atomic(path, content)
+
+    def complete_models(self) -> None:
+        """Make each model file say what the run does. Each is replaced whole, so a kill costs nothing."""
+        for name in set(self.study.models()) - set(self.untrained()):
+            self.store_model(name, self.model(name))
+
+    def untrained(self) -> list[str]:
+        return [name for name in self.study.models() if read_model(self.model_path(name)) is None]
+
+    def is_finished(self, stage: str) -> bool:
+        if stage == "report":
+            return (self.folder / "report" / "index.html").exists()
+        return not {"simulate": self.sims.pending, "reduce": self.reduced.pending, "train": self.untrained}[
+            stage
+        ]()
+
+    @cached_property
+    def products(self) -> dict[str, Product]:
+        products = {}
+        inherited: dict[str, dict[str, object]] = {}
+        versions = {"study": self.job.study, "streams": STREAM_VERSION}
+        for store, groups in (("sims", self.study.simulated()), ("reduced", self.study.reduced())):
+            for group in groups:
+                name, title = group.name, f"{store}.zarr/{group.name}"
+                inherited[name] = inherited.get(name, versions) | dict(flat(group.settings))
+                records = self.records / store / name
+                products[title] = Product(title, name, inherited[name], self.folder / title, records, group)
+        for name, own in self.study.models().items():
+            settings = inherited["train"] | {f"{name}: {key}": value for key, value in flat(own)}
+            title = f"models/{name}"
+            products[title] = Product(
+                title, "train", settings, self.model_path(name), self.model_records(name)
+            )
+        return products
+
+    def stale_groups(self, store: Store) -> list[str]:
+        return [p.group for p in self.products.values() if p.data.parent == store.path and p.is_stale]
+
+    def refuse_stale(self, fix: str) -> None:
+        """Stop if finished work was made with other settings than the job's."""
+        if stale := [p for p in self.products.values() if p.is_stale and p.has_work]:
+            changes = list(dict.fromkeys(change for product in stale for change in product.changes()))
+            raise UserError(
+                f"{self.folder} holds work made with other settings: {'; '.join(changes[:4])}. "
+                f"This affects {', '.join(product.name for product in stale)}. {fix}"
+            )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Lock a folder that is new, empty or a run already, and bring it to today's format."""
+        folder, lock = self.folder, self.folder / RUN_LOCK
+        provenance.read(folder)
+        if folder.exists() and not provenance.is_run(folder):
+            if not folder.is_dir():
+                raise UserError(f"{folder} is a file. Give --out a new or empty folder.")
+            found = (path for path in folder.rglob("*") if not path.match(PARTIALS))
+            if other := next((path for path in found if path not in (lock, lock.parent)), None):
+                raise UserError(
+                    f"{folder} is no hpcsim run, and holds {other.name}. Give --out a new or empty folder."
+                )
+        with held(lock, folder):
+            migrate(folder)
+            yield
+
+    def _fetch_inputs(self) -> dict[str, dict[str, str]]:
+        """The checksums of each group's outside files. A finished group can do without the files."""
+        inputs = {}
+        if pending := {group for group, _, _ in self.sims.pending()} | set(self.stale_groups(self.sims)):
+            print("Preparing the simulations, which is slower the first time.", flush=True)
+        for group in self.sims.groups:
+            try:
+                inputs[group] = self.study.prepare(group)
+            except UserError:
+                if group in pending:
+                    raise
+        return inputs
+
+    def adopt(self, *, redo: bool, fetch: bool = False) -> None:
+        """Make the locked folder this job's, keeping all work that the job has not made stale.
+
+        Its files and templates are read before anything is discarded. `fetch` prepares the simulations.
+        """
+        fix = "Add --redo to discard and redo just that, or give --out another folder."
+        if not redo:
+            self.refuse_stale(fix)
+        for part in getattr(self.job, "parts", {}).values():
+            if part.code and part.code.where:
+                part.build()  # the ranks trust the folder's job, so the user must have vouched for all its code
+        self.study.check_files()
+        path = self.folder / "job.toml"
+        if not path.exists() and not any(product.has_work for product in self.products.values()):
+            jobfile.write_job(path, self.job)  # with nothing to lose, so that `status` can show a failure
+        elif path.exists():
+            read_toml(path)  # one that a user left broken is not written over
+        is_same_job, inputs = jobfile.holds(path, self.job), {}
+        if fetch:
+            try:
+                inputs = self._fetch_inputs()
+            except UserError as error:
+                if is_same_job:
+                    note_preparation(self.folder, error)
+                raise
+            note_preparation(self.folder, None)
+        changed = {group: provenance.changed_inputs(self.folder, group, inputs[group]) for group in inputs}
+        stale = [p for p in self.products.values() if p.is_stale or changed.get(p.group)]
+        if not redo and (lost := [product for product in stale if product.has_work]):
+            raise UserError(
+                f"{changed[lost[0].group][0]} differs from what {self.folder} was simulated with. "
+                f"This affects {', '.join(product.name for product in lost)}. {fix}"
+            )
+        if (stale or not is_same_job) and (self.folder / "report").exists():
+            with replacing(self.folder / "report", "report"):
+                pass  # with nothing, since it describes another job
+        jobfile.write_job(path, self.job)
+        for product in self.products.values():
+            product.reset() if product in stale else product.note()
+        provenance.note_inputs(self.folder, inputs)
+
+    def require(self, stage: str) -> None:
+        """Stop unless the stage before this one is finished."""
+        store, before = (self.sims, "simulate") if stage == "reduce" else (self.reduced, "reduce")
+        if pending := store.pending():
+            missing = f"{len(pending)} chunks are missing or damaged, first {store.describe(pending[0])}"
+        elif stage == "report" and (untrained := self.untrained()):
+            missing, before = f"{self.model_path(untrained[0])} is missing or damaged", "train"
+        else:
+            return
+        raise UserError(f"The {before} stage is not finished: {missing}. hpcsim run carries on from there.")

@@ -1,0 +1,1 @@
+"""Lessons, the trainer and the model file."""

@@ -1,0 +1,118 @@
+"""Sequential Monte Carlo from a mixture q to the posterior p, for many spectra at once.
+
+Particles follow q^(1 - beta) p^beta as beta rises from 0 to 1. The better the mixture, the fewer the stages.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpcsim.global21.inference.likelihood import Likelihood
+from hpcsim.global21.inference.mixture import Mixture
+
+STAGES = 40
+_OVERSAMPLING = 4
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Of a batch of spectra. Where the sampler has not converged, the samples are not the posterior's."""
+
+    samples: np.ndarray  # (spectrum, sample, parameter), equally weighted
+    converged: np.ndarray  # (spectrum,)
+
+
+def sample_posterior(
+    likelihood: Likelihood,
+    mixture: Mixture,
+    *,
+    particles: int,
+    moves: int,
+    rng: np.random.Generator,
+    stages: int = STAGES,
+) -> Posterior:
+    """Samples of the targets, as places in their ranges from 0 to 1.
+
+    A spectrum has converged if beta reached 1 within `stages`, and its particles never collapsed on the way.
+    """
+    state = _evaluate(likelihood, mixture, mixture.draw(_OVERSAMPLING * particles, rng))
+    beta = np.zeros(len(likelihood))
+    samples = np.empty((len(likelihood), particles, state.shape[-1] - 2), np.float32)
+    converged = np.ones(len(likelihood), bool)
+    waiting = np.arange(len(likelihood))
+    for stage in range(1, stages + 1):
+        log_ratio = (state[..., -1] - state[..., -2]).astype(float)
+        step = _largest_step(log_ratio, 1 - beta, particles / 2)
+        if stage == stages:
+            converged[waiting] &= step == 1 - beta
+            step = 1 - beta
+        done, beta = step == 1 - beta, beta + step
+        state = _resample(state, _weights(log_ratio, step), particles, rng)
+        for _ in range(moves):
+            _move(likelihood, mixture, state, beta, rng)
+        converged[waiting] &= ~_has_collapsed(state[..., :-2])
+        samples[waiting[done]] = state[done, :, :-2]
+        if done.all():
+            break
+        likelihood, mixture = likelihood[~done], mixture[~done]
+        waiting, state, beta = waiting[~done], state[~done], beta[~done]
+    return Posterior(samples, converged)
+
+
+def _has_collapsed(unit: np.ndarray) -> np.ndarray:
+    """Whether most particles share their value of some target, so that their differences cannot move it.
+
+    The effective number does not see this, since copies of a particle have equal weights.
+    """
+    median = np.partition(unit, unit.shape[1] // 2, axis=1)[:, unit.shape[1] // 2, None]
+    return np.any(np.mean(unit == median, axis=1) > 0.5, axis=-1)
+
+
+def _evaluate(likelihood: Likelihood, mixture: Mixture, unit: np.ndarray) -> np.ndarray:
+    """The state of particles: their place, then ln q and ln p."""
+    densities = np.stack([mixture.log_density(unit), likelihood.log_density(unit)], axis=-1)
+    return np.concatenate([unit, densities], axis=-1, dtype=np.float32)
+
+
+def _weights(log_ratio: np.ndarray, step: np.ndarray) -> np.ndarray:
+    weights = np.exp(np.maximum(step[:, None] * (log_ratio - log_ratio.max(axis=1, keepdims=True)), -50))
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def _largest_step(log_ratio: np.ndarray, limit: np.ndarray, effective: float) -> np.ndarray:
+    """The step in beta, up to `limit`, that leaves this effective number of particles."""
+
+    def is_safe(halvings: np.ndarray) -> np.ndarray:
+        return np.sum(_weights(log_ratio, limit * 2.0**-halvings) ** 2, axis=1) * effective <= 1
+
+    bold, safe = np.zeros_like(limit), np.full_like(limit, 40)
+    for _ in range(8):
+        middle = (bold + safe) / 2
+        holds = is_safe(middle)
+        bold, safe = np.where(holds, bold, middle), np.where(holds, middle, safe)
+    return np.where(is_safe(np.zeros_like(limit)), limit, limit * 2.0**-safe)
+
+
+def _resample(state: np.ndarray, weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Systematic resampling. Row i's cumulative weights run from i to i + 1, so one search serves all."""
+    spectra, before = weights.shape
+    points = np.arange(spectra)[:, None] + (np.arange(count) + rng.uniform(0.01, 0.99, (spectra, 1))) / count
+    return state.reshape(spectra * before, -1)[np.searchsorted(np.cumsum(weights), points)]
+
+
+def _move(
+    likelihood: Likelihood, mixture: Mixture, state: np.ndarray, beta: np.ndarray, rng: np.random.Generator
+) -> None:
+    """One Metropolis step along the difference of two other particles (ter Braak 2006), in place."""
+    spectra, count, _ = state.shape
+    unit = state[..., :-2]
+    # Lengths over more than a decade: the ridges of the posterior are curved, and thinner in places.
+    length = np.exp(-3 * rng.random((spectra, count, 1), np.float32))
+    proposed = unit + length * (unit[:, rng.permutation(count)] - unit[:, rng.permutation(count)])
+    inside = np.all((proposed > 0) & (proposed < 1), axis=-1)
+    new = _evaluate(likelihood, mixture, proposed.clip(0, 1))
+    gain = (1 - beta[:, None]) * (new[..., -2] - state[..., -2]) + beta[:, None] * (
+        new[..., -1] - state[..., -1]
+    )
+    accepted = inside & (gain > -rng.standard_exponential(gain.shape))
+    state[accepted] = new[accepted]

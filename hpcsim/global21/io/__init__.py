@@ -1,0 +1,1 @@
+"""Users' spectra and reflection coefficients."""

@@ -1,0 +1,193 @@
+"""A user's spectrum: reading it, and laying it on a model's channels."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.job import Settings
+from hpcsim.engine.text.tables import TextTable, read_table
+from hpcsim.global21.io import columns
+
+OPTIONS = {
+    "frequency": "frequency-column",
+    "temperature": "column",
+    "weight": "weight-column",
+    "frequency_unit": "frequency-unit",
+    "temperature_unit": "unit",
+}
+_NAMES = {
+    "frequency": columns.FREQUENCY_NAMES,
+    "temperature": (
+        *("temperature", "temp", "t", "tsky", "tant", "ta", "tb", "tobs", "sky", "spectrum"),
+        *("sky temperature", "antenna temperature", "brightness temperature"),
+    ),
+    "weight": ("weight", "weights", "w", "wt", "wts", "wgt"),
+}
+_LIKE_WEIGHTS = ("flag", "mask", "rfi", "valid", "weigh", "sigma", "err", "std", "var", "nsamp")
+_TOLERANCE = 0.05  # of a channel's width: room for frequencies that were rounded in print
+
+
+FrequencyUnit = Literal["Hz", "kHz", "MHz", "GHz"]
+
+
+class Columns(Settings):
+    """Where a user's table keeps what: each a name in the header, or a number counted from 1."""
+
+    frequency: str | int | None = None
+    temperature: str | int | None = None
+    weight: str | int | None = None
+    frequency_unit: FrequencyUnit | None = None
+    temperature_unit: Literal["K", "mK"] | None = None
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """Rows in order of frequency. A row that is no data has weight 0, and may have any temperature."""
+
+    path: Path
+    frequency_mhz: np.ndarray
+    temperature_k: np.ndarray
+    weights: np.ndarray
+    lines: np.ndarray
+    has_weights: bool
+    unused: list[str] = field(default_factory=list)  # the table's other columns, free text apart
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A job's channels, with weight 0 for those that it does not use."""
+
+    frequency_mhz: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def width_mhz(self) -> float:
+        return float(np.median(np.diff(self.frequency_mhz)))
+
+    @property
+    def used(self) -> np.ndarray:
+        return self.weights > 0
+
+
+def _fix(key: str) -> str:
+    return f"--{OPTIONS[key]} (in a job, columns.{key})"
+
+
+def _column(table: TextTable, key: str, given: Columns, defaults: Columns) -> int | None:
+    """What the user gave must be there. What the job names goes before the usual names."""
+    fix = f"Choose one by its name or number with {_fix(key)}."
+    choice, default = getattr(given, key), getattr(defaults, key)
+    if key == "weight" and (default if choice is None else choice) == "none":
+        return None
+    if choice is not None:
+        if (found := columns.column_chosen(table, choice, fix=fix)) is None:
+            raise UserError(f"{table.path} has no column {choice!r}. {columns.listing(table)} {fix}")
+        return found
+    found = None if default is None else columns.column_chosen(table, default, fix=fix)
+    found = columns.column_named(table, _NAMES[key], fix=fix) if found is None else found
+    if found is None and key == "weight":
+        like = any(word in cell.lower() for cell in table.columns for word in _LIKE_WEIGHTS)
+        if like or (not table.columns and table.width > 2):
+            raise UserError(
+                f"{table.path} has no column of weights, but one that may mark bad channels. "
+                f"{columns.listing(table)} Give {_fix(key)} as a column whose 0 means unused, or as none."
+            )
+    elif found is None:
+        raise UserError(f"{table.path}: no column is named as the {key}. {columns.listing(table)} {fix}")
+    return found
+
+
+def read_spectrum(path: Path, *, given: Columns | None = None, defaults: Columns | None = None) -> Spectrum:
+    """`given` comes from the command line, and `defaults` from the job."""
+    given, defaults, table = given or Columns(), defaults or Columns(), read_table(path)
+    found = {key: column for key in _NAMES if (column := _column(table, key, given, defaults)) is not None}
+    if len(set(found.values())) < len(found):
+        raise UserError(f"{path}: one column is chosen for two of {', '.join(found)}. Choose one for each.")
+
+    def converted(key: str, factors: dict[str, float]) -> np.ndarray:
+        unit = f"{key}_unit"
+        return table.numbers(found[key]) * columns.unit_factor(
+            table,
+            found[key],
+            factors,
+            given=getattr(given, unit),
+            default=getattr(defaults, unit),
+            fix=_fix(unit),
+        )
+
+    frequency, temperature = (
+        converted("frequency", columns.TO_MHZ),
+        converted("temperature", columns.TO_KELVIN),
+    )
+    weights = table.numbers(found["weight"]) if "weight" in found else None
+    spectrum = spectrum_of(path, np.array(table.lines), frequency, temperature, weights)
+    return replace(spectrum, unused=table.unused(found.values()))
+
+
+def spectrum_of(
+    path: Path,
+    lines: np.ndarray,
+    frequency: np.ndarray,
+    temperature: np.ndarray,
+    given: np.ndarray | None = None,
+) -> Spectrum:
+    """From MHz, K and any weights, in any order."""
+    weights = np.ones(len(frequency)) if given is None else given
+    weights = np.where(np.isnan(weights) | np.isnan(temperature), 0, weights)
+    reject(path, lines, weights < 0, "the weight is negative. Use 0 for a channel that is no data")
+    reject(
+        path, lines, (weights > 0) & ~(frequency > 0), "the frequency is missing or not above 0. Correct it"
+    )
+    if not weights.any():
+        raise UserError(f"{path} has no data: every channel is empty or has weight 0.")
+    order = np.argsort(frequency, kind="stable")
+    order = order[frequency[order] > 0]
+    twice = np.diff(frequency[order], prepend=0) == 0
+    reject(
+        path, lines[order], twice, "this frequency occurs twice. Give one spectrum, with each channel once"
+    )
+    return Spectrum(
+        path, frequency[order], temperature[order], weights[order], lines[order], given is not None
+    )
+
+
+def reject(path: Path, lines: np.ndarray, wrong: np.ndarray, problem: str) -> None:
+    """Stop at the first row that is wrong."""
+    if wrong.any():
+        raise UserError(f"{path}, line {lines[wrong][0]}: {problem}.")
+
+
+def on_grid(spectrum: Spectrum, grid: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The grid's used channels in which the spectrum has data, their temperatures and their weights."""
+    rows = np.flatnonzero(spectrum.weights > 0)
+    frequency, model = spectrum.frequency_mhz[rows], grid.frequency_mhz
+    nearest = np.searchsorted((model[1:] + model[:-1]) / 2, frequency)
+    matched = np.abs(frequency - model[nearest]) <= _TOLERANCE * grid.width_mhz
+    strays = ~matched & (frequency > model[0]) & (frequency < model[-1])
+    rows, nearest = (values[matched & grid.used[nearest]] for values in (rows, nearest))
+    if strays.any() or not np.diff(nearest).all() or 2 * len(rows) < grid.used.sum():
+        cause = (
+            f"{frequency[strays][0]:.6g} MHz is none of them"
+            if strays.any()
+            else f"it has {len(rows)} of them"
+        )
+        raise UserError(
+            f"{spectrum.path} is refused: its channels ({frequency[0]:.6g} to {frequency[-1]:.6g} MHz) "
+            f"are not the model's {grid.used.sum()} ({model[0]:.6g} to {model[-1]:.6g} MHz, "
+            f"{grid.width_mhz:.6g} MHz apart): {cause}. Check the unit, or train on them with "
+            f"--set channels.file={spectrum.path}."
+        )
+    temperature = spectrum.temperature_k[rows]
+    problem = "the temperature is not that of a sky, 0 to 1e9 K. Give the channel weight 0, or leave it empty"
+    reject(spectrum.path, spectrum.lines[rows], (temperature <= 0) | (temperature > 1e9), problem)
+    weights = spectrum.weights[rows] if spectrum.has_weights else grid.weights[nearest]
+    return np.cumsum(grid.used)[nearest] - 1, temperature, normalised(weights)
+
+
+def normalised(weights: np.ndarray) -> np.ndarray:
+    """With a mean of 1 over the channels in use."""
+    weights = weights / weights.max()
+    return weights / weights[weights > 0].mean()

@@ -1,0 +1,184 @@
+"""The keys of a 21-cm job. The defaults are the paper's experiment with the robust estimator."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+
+from hpcsim.engine.job import InputFile, Job, Settings, Storage
+from hpcsim.engine.parts import Parts, part_names, refuse_unused
+from hpcsim.global21.foreground import FiveTerm, LogPolynomial
+from hpcsim.global21.io.spectrum import Columns, FrequencyUnit
+from hpcsim.global21.signal import SIGNALS
+
+LOWEST_MHZ, HIGHEST_MHZ = 1.0, 1400.0
+MAX_CHANNELS = 32768
+
+INSTRUMENTS = ("perfect", "simple", "moderate", "simple-varying", "moderate-varying", "measured")
+FOREGROUNDS, NOISES = ("log-polynomial", "five-term"), ("radiometer", "uniform")
+
+
+def _part_or(*built_in: str) -> AfterValidator:
+    def check(name: str, info: ValidationInfo) -> str:
+        if name not in (*built_in, *part_names(info)):
+            raise ValueError(f"it should be one of {', '.join(built_in)}, or have a section [parts.{name}]")
+        return name
+
+    return AfterValidator(check)
+
+
+def _ordered(ends: list[float]) -> list[float]:
+    if len(ends) != 2 or ends[0] >= ends[1]:
+        raise ValueError("a range is [low, high], with low below high")
+    return ends
+
+
+Range = Annotated[list[float], AfterValidator(_ordered)]
+
+
+def _check_ranges(
+    section: str, ranges: dict[str, list[float]], known: list[str], positive: tuple[str, ...]
+) -> None:
+    for name, (low, _) in ranges.items():
+        if name not in known:
+            raise ValueError(
+                f"{section}.ranges.{name} is no parameter of this model. Choose from: {', '.join(known)}"
+            )
+        if (name in positive and low <= 0) or (name == "J_ref" and low < 0):
+            raise ValueError(f"{section}.ranges.{name} starts at {low:g}. Start it above zero")
+
+
+class Channels(Settings):
+    """An even grid with `unused` channels counted from 0, or else the channels and weights of `file`."""
+
+    first_mhz: float = Field(default=20.0, ge=LOWEST_MHZ)
+    last_mhz: float = Field(default=160.0, le=HIGHEST_MHZ)
+    count: int = Field(default=1024, ge=2, le=MAX_CHANNELS)
+    unused: list[int] = []
+    file: InputFile | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.first_mhz >= self.last_mhz:
+            raise ValueError(f"first_mhz = {self.first_mhz:g} must lie below last_mhz = {self.last_mhz:g}")
+        if strays := [index for index in self.unused if not 0 <= index < self.count]:
+            raise ValueError(f"unused holds {strays[0]}, but the channels are 0 to {self.count - 1}")
+        return self
+
+
+class SignalSettings(Settings):
+    model: Annotated[str, _part_or(*SIGNALS)] = "tanh"
+    ranges: dict[str, Range] = {}
+
+
+class ForegroundSettings(Settings):
+    model: Annotated[str, _part_or(*FOREGROUNDS)] = "log-polynomial"
+    order: int = Field(default=3, ge=0, le=100)
+    ranges: dict[str, Range] = {}
+
+    def build(self) -> LogPolynomial | FiveTerm:
+        return LogPolynomial(self.order) if self.model == "log-polynomial" else FiveTerm()
+
+
+class InstrumentSettings(Settings):
+    cases: list[Annotated[str, _part_or(*INSTRUMENTS)]] = Field(default=["perfect"], min_length=1)
+    variation: float = Field(default=0.05, gt=0, le=0.05)  # beyond 5%, the reflection can exceed 1
+    reflection_file: InputFile | None = None
+    reflection_unit: FrequencyUnit = "Hz"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(set(self.cases)) < len(self.cases):
+            raise ValueError("cases names an instrument twice. Name each once")
+        if ("measured" in self.cases) != (self.reflection_file is not None):
+            raise ValueError('reflection_file and the case "measured" go together. Give both or neither')
+        return self
+
+
+class NoiseSettings(Settings):
+    model: Annotated[str, _part_or(*NOISES)] = "radiometer"
+    hours: float = Field(default=1000.0, gt=0)
+    level_mk: Range = [10.0, 50.0]
+
+    @model_validator(mode="after")
+    def _positive(self) -> Self:
+        if self.level_mk[0] <= 0:
+            raise ValueError(f"level_mk starts at {self.level_mk[0]:g}. Start it above zero")
+        return self
+
+
+class Simulation(Settings):
+    realizations: int = Field(default=30000, ge=20, le=100_000_000)
+    storage: Storage = "seeds"
+
+
+class Evaluation(Settings):
+    realizations: int = Field(default=3000, ge=1, le=1_000_000)
+    other_hours: list[Annotated[float, Field(gt=0)]] = []
+    starts: int = Field(default=48, ge=1, le=1024)
+    particles: int = Field(default=384, ge=32, le=8192)
+    moves: int = Field(default=8, ge=1)
+
+
+class Training(Settings):
+    max_epochs: int = Field(default=30, ge=1)
+    batch_size: int = Field(default=256, ge=1)
+    learning_rate: float = Field(default=4e-3, gt=0)
+    validation_share: float = Field(default=0.05, gt=0, le=0.5)
+    width: int = Field(default=128, ge=1, le=16384)
+    layers: int = Field(default=3, ge=1, le=1000)
+    components: int = Field(default=6, ge=1, le=1000)
+
+
+class Global21Job(Job):
+    parts: Parts = {}
+    recipe: Literal["robust", "paper"] = "robust"
+    channels: Channels = Channels()
+    columns: Columns = Columns()
+    signal: SignalSettings = SignalSettings()
+    foreground: ForegroundSettings = ForegroundSettings()
+    instrument: InstrumentSettings = InstrumentSettings()
+    noise: NoiseSettings = NoiseSettings()
+    simulation: Simulation = Simulation()
+    evaluation: Evaluation = Evaluation()
+    training: Training = Training()
+
+    @property
+    def models_named(self) -> list[str]:
+        return [self.signal.model, self.foreground.model, self.noise.model, *self.instrument.cases]
+
+    @model_validator(mode="after")
+    def _parts_fit_their_uses(self) -> Self:
+        if taken := {*SIGNALS, *FOREGROUNDS, *NOISES, *INSTRUMENTS} & set(self.parts):
+            raise ValueError(f"parts.{taken.pop()} has a built-in part's name. Give it another")
+        refuse_unused(
+            self.parts, self.models_named, "signal.model, foreground.model, noise.model or instrument.cases"
+        )
+        signal, foreground = self.parts.get(self.signal.model), self.parts.get(self.foreground.model)
+        if empty := [part for part in (signal, foreground) if part and not part.ranges]:
+            raise ValueError(
+                f"the part {empty[0].code or empty[0].folder} should be a class with an attribute ranges"
+            )
+        positive = () if signal else SIGNALS[self.signal.model].divisors
+        _check_ranges(
+            "signal", self.signal.ranges, list((signal or SIGNALS[self.signal.model]).ranges), positive
+        )
+        _check_ranges(
+            "foreground",
+            self.foreground.ranges,
+            list((foreground or self.foreground.build()).ranges),
+            ("T0",),
+        )
+        if (noise := self.parts.get(self.noise.model)) and [p.low > 0 for p in noise.parameters] not in (
+            [],
+            [True],
+        ):
+            raise ValueError("a noise may have one parameter, its level, whose range starts above zero")
+        return self
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.recipe == "paper" and (self.signal.model, self.noise.model) != ("tanh", "radiometer"):
+            raise ValueError('recipe = "paper" needs the tanh signal and radiometer noise. Use "robust"')
+        if self.recipe == "robust" and self.evaluation.other_hours:
+            raise ValueError("evaluation.other_hours is for the paper's recipe. Set noise.hours instead")
+        return self
