@@ -53,6 +53,12 @@ def nearly_noiseless(rows):
     return compress(experiment, modes, (experiment.spectrum_k(truth) + noise)[rows]), truth[rows]
 
 
+def test_chi2_at_the_truth_is_that_of_the_noise_however_low():
+    experiment, modes, truth, noise = setting(64, noise={"hours": 1e7})
+    chi2 = compress(experiment, modes, experiment.spectrum_k(truth) + noise).chi2(truth[:, None, :7])
+    assert abs(chi2 - 256).max() < 4 * np.sqrt(2 * 256)
+
+
 @pytest.mark.parametrize("case", ["perfect", "moderate", "simple-varying", "moderate-varying"])
 def test_compressed_chi2_equals_a_full_nonlinear_fit(case):
     experiment, modes, truth, noise = setting(8, instrument={"cases": [case]})

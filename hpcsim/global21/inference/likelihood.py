@@ -19,6 +19,7 @@ _SEARCH_CHANNELS = 64
 _SEARCH_STEPS = 8
 _SEARCH_STARTS = (0.5, 0.25, 0.75, 0.1, 0.9, 0.375, 0.625, 0.0, 1.0)
 _FOUND = 3e-4  # relative rms: above any signal, and below the false minima of a ripple
+_BENT_CHI2 = 1.0
 _BLOCK_VALUES = 8192
 
 
@@ -104,17 +105,30 @@ class Likelihood:
         return features
 
 
-def compress(experiment: Experiment, modes: SignalModes, spectra_k: np.ndarray) -> Likelihood:
-    """The likelihood of spectra (spectrum, channel)."""
+def _is_bent(likelihood: Likelihood, nuisances: np.ndarray) -> bool:
+    """Whether a foreground leaves its tangent by more than the noise hides, on the way to these nuisances."""
+    experiment, centre = likelihood.experiment, likelihood.centre
+    here, there, mirrored = map(experiment.foreground_k, (centre, nuisances, 2 * centre - nuisances))
+    bend = ((there + mirrored) / 2 - here) / experiment.lowest_noise_k(here)
+    return bool(np.any(np.sum(bend**2, axis=-1) > _BENT_CHI2))
+
+
+def compress(
+    experiment: Experiment, modes: SignalModes, spectra_k: np.ndarray, *, for_features: bool = False
+) -> Likelihood:
+    """The likelihood of spectra (spectrum, channel). Stored features do not look for a bend, and need not."""
     centre = _first_guess(experiment, modes.mean_k, spectra_k)
     likelihood = _linearise(
         experiment, modes, spectra_k, centre, np.zeros((len(centre), len(modes.shapes_k)))
     )
-    if experiment.antenna.ranges:
-        # The first guess took some of the signal for antenna, by more than a linear step can undo.
-        amplitudes = likelihood.filtered()
-        centre = _clip(experiment, likelihood.nuisances(amplitudes[:, None])[:, 0])
-        likelihood = _linearise(experiment, modes, spectra_k, centre, amplitudes)
+    if for_features and not experiment.antenna.ranges:
+        return likelihood
+    # The first guess took some of the signal for a nuisance. For an antenna, or at very low noise, that is
+    # more than a linear step can undo.
+    amplitudes = likelihood.filtered()
+    centre = _clip(experiment, likelihood.nuisances(amplitudes[:, None])[:, 0])
+    if experiment.antenna.ranges or _is_bent(likelihood, centre):
+        return _linearise(experiment, modes, spectra_k, centre, amplitudes)
     return likelihood
 
 

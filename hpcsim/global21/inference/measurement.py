@@ -59,6 +59,8 @@ def measure(
         raise UserError(
             f"{source} is refused, because the trained model cannot describe it: {'; '.join(reasons[:3])}. "
             "Check its column and units, or train a job whose foreground, signal and noise suit it."
+            + " The sampler did not converge either, so the fault may be its own."
+            * (not posterior.converged[0])
         )
     if not posterior.converged[0]:
         raise UserError(

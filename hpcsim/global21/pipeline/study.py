@@ -82,7 +82,7 @@ class Global21Study(Study):
         if self._reduced_variable(group) == "spectrum":
             return {"parameters": parameters, "spectrum": spectra}
         features = [
-            compress(case.experiment, self.modes, spectra[:, index]).features()
+            compress(case.experiment, self.modes, spectra[:, index], for_features=True).features()
             for index, case in enumerate(self.cases[group])
         ]
         return {"parameters": parameters, "features": np.stack(features, axis=1)}
