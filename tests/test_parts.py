@@ -148,6 +148,8 @@ def test_changed_code_or_options_make_stale_only_the_work_that_used_them(hpcsim,
         ("dust", "def draw", "def paint", "has no method draw"),
         ("dust", "class TwoLayers:", "class TwoLayers", "SyntaxError"),
         ("dust", "power = 0.2", "pwer = 0.2", "unexpected keyword argument 'pwer'"),
+        ("dust", "power = 0.2 }", "power = inf }", "should be finite numbers"),
+        ("dust", "py:TwoLayers", "py:Modes", "no class that dust.py defines"),
         ("dust", "dust.py:", "dusk.py:", "there is no file"),
         (
             "dust",
@@ -168,3 +170,12 @@ def test_a_mistake_in_a_part_is_named_before_any_work(tmp_path, name, old, new, 
     with pytest.raises(UserError, match=message):
         run_stages(load_job(tmp_path / f"{name}.toml"), tmp_path / "run")
     assert not (tmp_path / "run/sims.zarr").exists()
+
+
+def test_a_file_that_changed_after_its_job_was_loaded_is_not_stored_under_the_old_checksum(tmp_path):
+    for file in ("dust.py", "dust.toml"):
+        (tmp_path / file).write_text(FILES[file])
+    job = load_job(tmp_path / "dust.toml")
+    (tmp_path / "dust.py").write_text(FILES["dust.py"] + "# edited")
+    with pytest.raises(UserError, match="changed since the job was loaded"):
+        run_stages(job, tmp_path / "run")

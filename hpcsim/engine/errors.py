@@ -7,6 +7,10 @@ class UserError(Exception):
     """A mistake that the user can mend. The message gives the value, the cause and the fix."""
 
 
+class MissingInputError(UserError):
+    """Outside files are not there at all. Finished work can do without them."""
+
+
 def explain(error: BaseException) -> str | None:
     """The message for an error that is no fault of the program, or None for one that is."""
     if isinstance(error, UserError):

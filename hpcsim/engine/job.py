@@ -1,6 +1,7 @@
 """Job files: reading them, applying `--set`, and checking them before any work starts."""
 
 import difflib
+import hashlib
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -66,6 +67,11 @@ class InputFile:
     def stored(self) -> str:
         """The copy's place in the run folder."""
         return f"inputs/{self.checksum[:16]}/{self.path.name}"
+
+    def read(self) -> bytes:
+        if hashlib.sha256(content := self.path.read_bytes()).hexdigest() != self.checksum:
+            raise UserError(f"{self.path} has changed since the job was loaded. Load the job again.")
+        return content
 
     @classmethod
     def of(cls, path: Path) -> "InputFile":

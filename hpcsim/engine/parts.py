@@ -7,6 +7,7 @@ code's checksum, and gets the code only if the user names a source that has the 
 import hashlib
 import importlib
 import importlib.util
+import json
 import re
 import sys
 import traceback
@@ -18,6 +19,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import tomlkit
 from pydantic import AfterValidator, ValidationInfo, model_serializer, model_validator
 from pydantic_core import core_schema
 
@@ -66,11 +68,19 @@ class Source:
             module = sys.modules[name] = types.ModuleType(name)
             module.__file__ = str(self.file.path)
             try:
-                exec(compile(self.file.path.read_bytes(), self.file.path, "exec"), vars(module))
+                exec(compile(self.file.read(), self.file.path, "exec"), vars(module))
             except BaseException:
                 del sys.modules[name]
                 raise
         return sys.modules[name]
+
+    def own_class(self, name: str) -> type:
+        """Whoever vouches for a source does not vouch for all that it imports."""
+        kind = getattr(module := self.load(), name)
+        if not isinstance(kind, type) or kind.__module__.split(".")[0] != module.__name__.split(".")[0]:
+            where = self.file.path.name if self.file else self.module
+            raise UserError(f"{name} is no class that {where} defines. Name one, or derive one there.")
+        return kind
 
 
 def named_sources(names: Sequence[str | Path]) -> dict[str, Source]:
@@ -139,11 +149,22 @@ class Parameter(Settings):
     high: float
 
 
+def _storable(options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(options, allow_nan=False)
+        tomlkit.item(options)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "they should be finite numbers, text, true or false, or lists and tables of those"
+        ) from None
+    return options
+
+
 class Part(Settings):
     """`options` are the keywords of the class. `parameters` are copied from its `ranges`, if it has any."""
 
     code: Code | None = None
-    options: dict[str, Any] = {}
+    options: Annotated[dict[str, Any], AfterValidator(_storable)] = {}
     folder: Annotated[str, AfterValidator(lambda text, info: str(_absolute(text, info)))] | None = None
     parameters: list[Parameter] = []
 
@@ -190,11 +211,10 @@ class Part(Settings):
                 "from Python as code=[...]."
             )
         with blaming(f"Making the part {code.name}"):
-            kind = getattr(code.source.load(), code.name) if code.source else built_in[code.name]
-            part = kind(**self.options)
-        if method and not callable(getattr(part, method, None)):
-            raise UserError(f"The part {code.name} has no method {method}, which this use of it needs.")
-        return part
+            kind = code.source.own_class(code.name) if code.source else built_in[code.name]
+            if method and not callable(getattr(kind, method, None)):
+                raise UserError(f"The part {code.name} has no method {method}, which this use of it needs.")
+            return kind(**self.options)
 
 
 class Deferred:

@@ -129,3 +129,5 @@ def verify(run: Run) -> None:
             store.create()
             store.verify()
         run.complete_models()
+        if damaged := run.damaged_models():
+            raise UserError(f"Every chunk is whole, but {damaged[0]} is damaged. hpcsim run trains it again.")

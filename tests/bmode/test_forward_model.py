@@ -12,10 +12,11 @@ from hpcsim.api import UserError, export, load_job, run_stages
 from hpcsim.bmode.galaxy import FAMILY
 from hpcsim.bmode.harmonics import Modes, count_modes, per_mode, spectrum, to_complex
 from hpcsim.bmode.io.observations import read_channels
+from hpcsim.bmode.io.templates import MapFolder
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.sky.foregrounds import RandomGalaxy
 from hpcsim.bmode.sky.observe import blocks
-from hpcsim.studies import new_run
+from hpcsim.studies import new_run, run_of
 
 SMALL = {
     "simulation": {"realizations": 20, "storage": "seeds"},
@@ -33,9 +34,12 @@ class Red:
 """
 
 
+def small_job(**changes):
+    return load_job("bmode-quick", SMALL | {key.replace("__", "."): value for key, value in changes.items()})
+
+
 def reduced(folder, **changes):
-    job = load_job("bmode-quick", SMALL | {key.replace("__", "."): value for key, value in changes.items()})
-    run_stages(job, folder, ["simulate", "reduce"], ranks=1)
+    run_stages(small_job(**changes), folder, ["simulate", "reduce"], ranks=1)
     return xr.open_zarr(folder / "reduced.zarr", group="evaluation").isel(model=0).load()
 
 
@@ -131,8 +135,44 @@ def test_a_folder_of_maps_is_a_foreground_whose_files_are_watched(echo, tmp_path
     reduced(tmp_path / "run", **use | {"parts__mine": {"folder": tmp_path / "moved"}})
     (tmp_path / "moved").rename(tmp_path / "maps")
     save(7, 2e-6)
-    with pytest.raises(UserError, match=r"mine/7\.fits differs"):
-        reduced(tmp_path / "run", **use)
+    with pytest.raises(UserError, match="mine/channel 130 differs"):
+        run_stages(small_job(**use), tmp_path / "run", ["reduce"])
+    with pytest.raises(UserError, match="no FITS files"):
+        reduced(tmp_path / "run", **use | {"parts__mine": {"folder": tmp_path / "mistyped"}})
+    (tmp_path / "moved").mkdir()
+    (tmp_path / "moved/cut.fits").write_bytes(b"SIMPLE")
+    with pytest.raises(UserError, match=r"cut\.fits"):
+        reduced(tmp_path / "run", **use | {"parts__mine": {"folder": tmp_path / "moved"}})
+
+
+def test_a_manifests_files_are_watched_wherever_they_lie_and_may_be_flat(echo, tmp_path):
+    def save(channel, value):
+        (tmp_path / str(channel)).mkdir(exist_ok=True)
+        write(tmp_path / f"{channel}/map.fits", np.full((2, 12 * 16**2), value), echo.frequency_ghz[channel])
+
+    for channel in range(20):
+        save(channel, 0.0)
+    (tmp_path / "maps").mkdir()
+    (tmp_path / "maps/manifest.csv").write_text("file\n" + "".join(f"../{c}/map.fits\n" for c in range(20)))
+    before = MapFolder(tmp_path / "maps").checksums(echo, 32)
+    save(3, 1.0)
+    after = MapFolder(tmp_path / "maps").checksums(echo, 32)
+    assert len(after) == 21 and [name for name in after if after[name] != before[name]] == ["channel 65"]
+
+
+def test_a_model_that_the_job_left_out_is_stale_once_its_maps_have_changed(tmp_path, monkeypatch):
+    def adopt(estimators, checksum, redo):
+        run = run_of(small_job(training__estimators=estimators), tmp_path)
+        monkeypatch.setattr(run.study, "prepare", lambda group: {"map": checksum})
+        with run.claimed():
+            run.adopt(redo=redo, fetch=True)
+        return run
+
+    (path := adopt(["paper", "robust"], "old", False).model_path("paper")).parent.mkdir()
+    path.write_bytes(b"weights")
+    adopt(["robust"], "new", True)
+    with pytest.raises(UserError, match=r"outside data was older.*affects models/paper"):
+        adopt(["paper", "robust"], "new", False)
 
 
 def test_a_range_of_the_family_can_be_replaced(echo):

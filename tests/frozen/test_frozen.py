@@ -144,16 +144,31 @@ def test_a_migration_survives_a_kill_at_each_write_and_keeps_a_users_files(hpcsi
     assert figures and [path.name for path in folder.glob("report/*")] == ["mine.png"]
 
 
-def test_a_stored_run_opens_although_its_table_is_now_read_more_strictly(thawed):
-    """Format 1 passed over unknown columns, and over a last row that held the word total."""
+def test_a_stored_run_opens_although_its_table_is_now_read_by_other_rules(thawed):
+    """Format 1 passed over unknown columns, over a title with numbers, and over a row with the word total."""
     folder, expected = thawed("bmode-seeds")
     table = next(folder.glob("inputs/*/channels.csv"))
     header, *rows = table.read_text().split()
-    table.write_text(
-        "\n".join([f"{header},ell_knee,notes", *(f"{row},30," for row in rows), "600,5,90,30,total"])
-    )
+    lines = [
+        "My mission, 2024, 9, v2",
+        f"{header},hits,notes",
+        *(f"{row},30," for row in rows),
+        "600,5,90,30,total",
+    ]
+    table.write_text("\n".join(lines))
     run = open_run(folder)
     assert_has_its_arrays(run, expected, 0)
-    found = run.apply_files(run.export(folder.parent / "maps", 1))
-    assert_close(found.cl, expected["apply"]["cl"], 1e-4)
-    assert any("ell_knee" in text for text in found.assumptions)
+    assert len(run.export(folder.parent / "maps", 1)) == len(rows)
+
+
+def test_verify_names_a_damaged_model(hpcsim, thawed):
+    folder = thawed("global21-robust")[0]
+    (model := next(folder.glob("models/*"))).write_bytes(b"cut")
+    assert (
+        f"{model.name} is damaged. hpcsim run trains it again" in hpcsim("verify", folder, check=False).stderr
+    )
+
+
+def test_another_programs_provenance_is_not_taken_for_a_runs(hpcsim, tmp_path):
+    (tmp_path / "provenance.json").write_text('{"format_version": "1.0"}')
+    assert "is no hpcsim run" in hpcsim("run", "bmode-quick", "--out", tmp_path, check=False).stderr

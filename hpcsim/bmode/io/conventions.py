@@ -37,6 +37,8 @@ def check_frames(sky: Observation) -> list[str]:
     """Refuse a map whose Galaxy lies where another frame would put it. Returns cautions."""
     confirmed = False
     for e_and_b, frame, source in reversed(list(zip(sky.e_and_b, sky.frames, sky.sources, strict=True))):
+        if not e_and_b.any():  # a template may be empty in a channel
+            continue
         contrasts = _plane_contrasts(e_and_b, frame)
         best = max(contrasts, key=contrasts.__getitem__)
         if contrasts[best] > max(contrasts[frame], 0) + _PLANE_CONTRAST:

@@ -34,12 +34,14 @@ def _quiet_share(stokes: np.ndarray) -> float:
     return float(np.mean(roughness < _QUIET * np.median(roughness)))
 
 
-def refuse_gaps(source: object, stokes: np.ndarray) -> None:
-    """Stop unless RING maps of Q and U (2, pixel) cover the whole sky."""
-    if not stokes.any(axis=1).all():
+def refuse_gaps(source: object, stokes: np.ndarray, *, has_noise: bool = True) -> None:
+    """Stop unless RING maps of Q and U (2, pixel) cover the whole sky. One with no noise may be flat."""
+    if has_noise and not stokes.any(axis=1).all():
         raise UserError(f"{source} has a Q or U that is zero everywhere. Give a polarization map.")
     if bad := np.count_nonzero(~(abs(stokes) < -0.99 * hp.UNSEEN).all(axis=0)):
         cause = f"{bad} UNSEEN or NaN pixels, or ones that are BAD_DATA or left out"
+    elif not has_noise:
+        return
     elif (constant := _constant(stokes)).any():
         values = stokes[:, constant][:, 0]
         cause = f"{constant.sum()} pixels of a constant value (Q = {values[0]:.4g}, U = {values[1]:.4g})"

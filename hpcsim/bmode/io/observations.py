@@ -67,9 +67,7 @@ class Observation:
     maps: Sequence[ChannelMap]
     instrument: Instrument
     lmax: int
-    is_template: bool = (
-        False  # a foreground alone, with no beam and no pixel window, in which aliasing does no harm
-    )
+    is_template: bool = False  # a foreground alone: no noise, beam or pixel window, and aliasing does no harm
 
     @property
     def sources(self) -> list[str]:
@@ -92,7 +90,7 @@ class Observation:
         stokes, unit = one.read(), one.conventions.unit
         nside = hp.npix2nside(stokes.shape[1])
         limit = check_resolution(one.source, nside, lmax, one.conventions.band_limit, self.is_template)
-        refuse_gaps(one.source, stokes)
+        refuse_gaps(one.source, stokes, has_noise=not self.is_template)
         if (one.conventions.polcconv == "IAU") == (sign == 1):
             stokes = stokes * [[1], [-1]]
         alm = e_and_b_modes(stokes, limit)[:, : count_modes(lmax)]

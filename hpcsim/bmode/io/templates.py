@@ -8,10 +8,14 @@ import numpy as np
 
 from hpcsim.bmode.harmonics import Modes
 from hpcsim.bmode.instrument import Instrument
+from hpcsim.bmode.io.conventions import check_frames
+from hpcsim.bmode.io.manifest import read_manifest
 from hpcsim.bmode.io.observations import read_channels
 from hpcsim.engine.arrays import Arrays, cached
-from hpcsim.engine.errors import UserError
+from hpcsim.engine.errors import MissingInputError
 from hpcsim.engine.files import sha256
+
+_ENDINGS = (".fits", ".fits.gz", ".fit")
 
 
 @dataclass(frozen=True)
@@ -21,32 +25,32 @@ class MapFolder:
     path: Path
     dropped: tuple[str, ...] = ()  # labels of channels that the job leaves out
 
-    def _read(self, instrument: Instrument, lmax: int, files: list[Path]) -> Arrays:
-        manifest = self.path / "manifest.csv"
-        given, listing = ([], manifest) if manifest.is_file() else (files, None)
-        maps = read_channels(given, instrument, lmax, listing, dropped=self.dropped, is_template=True)
-        used = [*map(Path, maps.sources), *filter(None, [listing])]
-        return {"e_and_b": maps.e_and_b} | {
-            f.name: np.frombuffer(bytes.fromhex(sha256(f)), np.uint8) for f in used
+    def _read(self, instrument: Instrument, lmax: int, files: list[Path], manifest: Path | None) -> Arrays:
+        maps = read_channels(files, instrument, lmax, manifest, dropped=self.dropped, is_template=True)
+        check_frames(maps)
+        used = {
+            f"channel {label}": Path(file)
+            for label, file in zip(instrument.labels, maps.sources, strict=True)
         }
+        used |= {manifest.name: manifest} if manifest else {}
+        digests = {name: np.frombuffer(bytes.fromhex(sha256(file)), np.uint8) for name, file in used.items()}
+        return {"e_and_b": maps.e_and_b} | digests
 
     def _computed(self, instrument: Instrument, lmax: int) -> Arrays:
-        present = sorted(path for path in self.path.rglob("[!.]*") if path.is_file())
-        files = [
-            f
-            for f in present
-            if f.parent == self.path and f.name.lower().endswith((".fits", ".fits.gz", ".fit"))
-        ]
-        if not files and self.path / "manifest.csv" not in present:
-            raise UserError(
+        manifest = path if (path := self.path / "manifest.csv").is_file() else None
+        found = (file for file in self.path.glob("[!.]*") if file.name.lower().endswith(_ENDINGS))
+        files = list(read_manifest(manifest)) if manifest else sorted(found)
+        if not files:
+            raise MissingInputError(
                 f"There are no FITS files in {self.path}. Give a folder with a map for each channel."
             )
+        present = [*files, *filter(None, [manifest])]
         key = {
             "files": [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in present],
             "channels": [np.asarray(values).tolist() for values in vars(instrument).values()],
             "lmax": lmax,
         }
-        return cached("maps", key, partial(self._read, instrument, lmax, files))
+        return cached("maps", key, partial(self._read, instrument, lmax, files, manifest))
 
     def checksums(self, instrument: Instrument, lmax: int) -> dict[str, str]:
         return {k: v.tobytes().hex() for k, v in self._computed(instrument, lmax).items() if k != "e_and_b"}

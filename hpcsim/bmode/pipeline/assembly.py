@@ -34,6 +34,8 @@ MIN_FREQUENCIES = 8  # where moments are nulled: the CMB, five moments, and two 
 
 def _instrument(job: BModeJob) -> Instrument:
     settings = job.instrument
+    if rows := sorted(settings.stored.items(), key=lambda row: (row[1][0], row[0])):
+        return Instrument(tuple(label for label, _ in rows), *np.array([values for _, values in rows]).T)
     table = read_instrument(settings.file.path) if settings.file else mission(settings.name or "echo")
     if unknown := [label for label in settings.drop if label not in table.labels]:
         raise UserError(f"instrument.drop names {unknown[0]!r}. The channels are: {', '.join(table.labels)}.")
@@ -197,8 +199,15 @@ class Assembly:
 
     @property
     def unused_columns(self) -> list[str]:
-        file = self.job.instrument.file
-        return unused_columns(file.path) if file else []
+        settings = self.job.instrument
+        return unused_columns(settings.file.path) if settings.file and not settings.stored else []
+
+    def _folder_assumptions(self) -> list[str]:
+        return [
+            f"The maps of {name} are Galactic and in the COSMO convention, unless they state otherwise."
+            for name, part in self.job.parts.items()
+            if part.folder
+        ]
 
     @property
     def assumptions(self) -> list[str]:
@@ -220,6 +229,7 @@ class Assembly:
             f"Each channel has {bands}, a Gaussian beam, and {effects}.",
             f"The noise is {noise}, within {simulation.noise_scatter:.0%} in amplitude.",
             f"The lensing power is {job.sky.lensing:g} times the theory's, and tau is {job.cosmology.tau:g}.",
+            *self._folder_assumptions(),
             *[f"The table's columns {', '.join(unused)} have no effect."] * bool(unused),
         ]
 

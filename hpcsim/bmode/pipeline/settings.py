@@ -2,11 +2,12 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo, model_validator
 
 from hpcsim.bmode.instrument import MISSIONS
 from hpcsim.bmode.sky import pysm
 from hpcsim.bmode.sky.footprint import MIN_SKY_FRACTION
+from hpcsim.bmode.sky.foregrounds import MAX_DRAWS
 from hpcsim.bmode.theory import R_MAX
 from hpcsim.bmode.transforms import highest_multipole
 from hpcsim.bmode.windows import gaussian_beam
@@ -91,6 +92,16 @@ class InstrumentSettings(Settings):
     drop: list[Label] = []
     ignore: list[str] = []
     bandpass: bool = False
+    _stored: dict[str, list[float]] = PrivateAttr(default={})  # the channels that a stored run was made with
+
+    def as_stored(self, channels: dict[str, list[float]]) -> Self:
+        settings = self.model_copy()
+        settings._stored = channels
+        return settings
+
+    @property
+    def stored(self) -> dict[str, list[float]]:
+        return self._stored
 
     @model_validator(mode="after")
     def _one_table(self) -> Self:
@@ -133,7 +144,7 @@ class Stress(Settings):
     """A further test case, at each of the evaluation's values of r."""
 
     foreground: OneSky
-    draws: int = Field(default=1, ge=1, le=200)
+    draws: int = Field(default=1, ge=1, le=MAX_DRAWS)
     lensing: float = Field(default=1.0, gt=0, le=10)  # times the training value
 
     @property

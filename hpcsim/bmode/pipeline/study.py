@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hpcsim.bmode.inference.reduction import Reducer
-from hpcsim.bmode.instrument import read_instrument
 from hpcsim.bmode.pipeline import layout
 from hpcsim.bmode.pipeline.assembly import Assembly
 from hpcsim.bmode.pipeline.settings import BModeJob
@@ -46,17 +45,12 @@ class BModeStudy(Study):
 
     @staticmethod
     def as_stored(job: BModeJob, record: Mapping[str, Any]) -> BModeJob:
-        """Format 1 left out a table's last channel if its row held the word total. That channel stays out."""
+        """Format 1 read tables by other rules. Its record holds the channels that it found."""
         if record.get("format_version") != 1 or job.instrument.file is None:
             return job
-        labels = read_instrument(job.instrument.file.path).labels
-        lost = [
-            label
-            for label in labels
-            if f"instrument.{label}" not in record and label not in job.instrument.drop
-        ]
-        instrument = job.instrument.model_copy(update={"drop": job.instrument.drop + lost})
-        return job.model_copy(update={"instrument": instrument}) if len(lost) == 1 else job
+        prefix = "instrument."
+        channels = {key.removeprefix(prefix): row for key, row in record.items() if key.startswith(prefix)}
+        return job.model_copy(update={"instrument": job.instrument.as_stored(channels)})
 
     @cached_property
     def theory(self) -> Theory:

@@ -9,6 +9,8 @@ from hpcsim.bmode.harmonics import Modes
 from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.sky.pysm import pysm_sky
 
+MAX_DRAWS = 200  # of d6. A set with more Galaxies takes them in turn
+
 
 class RandomGalaxy:
     """The family of galaxy.py. Each keyword replaces the ends of the range of that name."""
@@ -35,10 +37,11 @@ class PySMSky:
     index: int = 0
 
     def _computed(self, instrument: Instrument, lmax: int) -> tuple[Modes, dict[str, str]]:
-        return pysm_sky(self.preset, instrument, lmax, nside=self.nside, seed=self.seed, draws=self.draws)
+        draws = min(self.draws, MAX_DRAWS)
+        return pysm_sky(self.preset, instrument, lmax, nside=self.nside, seed=self.seed, draws=draws)
 
     def checksums(self, instrument: Instrument, lmax: int) -> dict[str, str]:
         return self._computed(instrument, lmax)[1]
 
     def draw(self, rng: np.random.Generator, instrument: Instrument, lmax: int, *, with_e: bool) -> Modes:
-        return self._computed(instrument, lmax)[0].map(lambda field: field[self.index])
+        return self._computed(instrument, lmax)[0].map(lambda field: field[self.index % MAX_DRAWS])

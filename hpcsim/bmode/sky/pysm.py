@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from hpcsim.bmode.harmonics import Modes
 from hpcsim.bmode.instrument import Instrument
 from hpcsim.engine.arrays import Arrays, cached
-from hpcsim.engine.errors import UserError
+from hpcsim.engine.errors import MissingInputError
 from hpcsim.engine.files import sha256
 from hpcsim.engine.streams import stream
 
@@ -71,7 +71,7 @@ def _templates_opened() -> Iterator[dict[str, str]]:
             path = original(self, filename)
         except OSError as error:
             cause = f"it is not in {local}" if local else f"the download failed ({error})"
-            raise UserError(
+            raise MissingInputError(
                 f"PySM needs the template {filename}, and {cause}. Point PYSM_LOCAL_DATA at a copy of "
                 "pysm-data that has it, or leave PYSM_LOCAL_DATA unset on a machine that can download."
             ) from None
@@ -261,7 +261,8 @@ def pysm_sky(
     runs at the nside that PySM advises, or at its templates' if that is lower.
     """
     parts = [_component(name, instrument, lmax, nside, seed, draws) for name in components(preset)]
-    alm = np.sum([np.broadcast_to(alm, (draws, *alm.shape[1:])) for alm, _ in parts], axis=0)
+    total = reduce(np.add, [alm for alm, _ in parts])
+    alm = np.broadcast_to(total, (draws, *total.shape[1:]))
     return Modes(b=alm[:, :, 1], e=alm[:, :, 0]), {
         key: value for _, sources in parts for key, value in sources.items()
     }

@@ -33,7 +33,7 @@ def write_job(path: Path, job: Job) -> None:
     """The job with every default filled in, and copies of the files that it names. Comments stay."""
     for file in input_files(job):
         if file.path != path.parent / file.stored:
-            write_atomic(path.parent / file.stored, file.path.read_bytes())
+            write_atomic(path.parent / file.stored, file.read())
     if path.exists() and read_toml(path).values == plain(job):
         return
     document = tomlkit.parse(path.read_text(encoding="utf-8-sig") if path.exists() else "")

@@ -35,7 +35,8 @@ def _commit() -> str | None:
 
 def read(folder: Path) -> dict[str, Any]:
     found = read_json(folder / "provenance.json")
-    found = found if isinstance(found, dict) else {}
+    if not isinstance(found, dict) or not isinstance(found.get("format_version", 1), int):
+        return {}  # another program's
     if found.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise UserError(f"{folder} has the format {found['format_version']}, from a newer hpcsim. Upgrade.")
     return found

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcsim.engine.errors import UserError
-from hpcsim.engine.files import PARTIALS, write_atomic
+from hpcsim.engine.errors import MissingInputError, UserError
+from hpcsim.engine.files import PARTIALS, read_json, write_atomic, write_json
 from hpcsim.engine.job import Job, read_toml
 from hpcsim.engine.runs import jobfile, provenance
 from hpcsim.engine.runs.journal import note_preparation
@@ -92,6 +92,9 @@ class Run:
         for name in set(self.study.models()) - set(self.untrained()):
             self.store_model(name, self.model(name))
 
+    def damaged_models(self) -> list[Path]:
+        return [path for name in self.untrained() if (path := self.model_path(name)).exists()]
+
     def untrained(self) -> list[str]:
         return [name for name in self.study.models() if read_model(self.model_path(name)) is None]
 
@@ -150,16 +153,25 @@ class Run:
             migrate(folder)
             yield
 
-    def _fetch_inputs(self) -> dict[str, dict[str, str]]:
-        """The checksums of each group's outside files. A finished group can do without the files."""
+    def _names_other_folders(self) -> bool:
+        """Than the stored job does. Work depends on a folder's files and not on its path, so they must be read."""
+        path = self.folder / "job.toml"
+        stored = read_toml(path).values.get("parts", {}) if path.exists() else None
+        return stored is not None and any(
+            part.folder and part.folder != stored.get(name, {}).get("folder")
+            for name, part in getattr(self.job, "parts", {}).items()
+        )
+
+    def _fetch_inputs(self, *, strict: bool) -> dict[str, dict[str, str]]:
+        """The checksums of each group's outside files. Unless `strict`, a finished group can do without them."""
         inputs = {}
         if pending := {group for group, _, _ in self.sims.pending()} | set(self.stale_groups(self.sims)):
             print("Preparing the simulations, which is slower the first time.", flush=True)
         for group in self.sims.groups:
             try:
                 inputs[group] = self.study.prepare(group)
-            except UserError:
-                if group in pending:
+            except MissingInputError:
+                if strict or group in pending:
                     raise
         return inputs
 
@@ -181,9 +193,9 @@ class Run:
         elif path.exists():
             read_toml(path)  # one that a user left broken is not written over
         is_same_job, inputs = jobfile.holds(path, self.job), {}
-        if fetch:
+        if (moved := self._names_other_folders()) or fetch:
             try:
-                inputs = self._fetch_inputs()
+                inputs = self._fetch_inputs(strict=moved)
             except UserError as error:
                 if is_same_job:
                     note_preparation(self.folder, error)
@@ -202,7 +214,15 @@ class Run:
         jobfile.write_job(path, self.job)
         for product in self.products.values():
             product.reset() if product in stale else product.note()
+        if changed.get("train"):
+            self._outdate_other_models()
         provenance.note_inputs(self.folder, inputs)
+
+    def _outdate_other_models(self) -> None:
+        """Those that the job leaves out for now. A record with a key that no job has is stale."""
+        for path in self.records.glob("models/*/settings.json"):
+            if path.parent.name not in self.study.models():
+                write_json(path, (read_json(path) or {}) | {"its outside data": "older"})
 
     def require(self, stage: str) -> None:
         """Stop unless the stage before this one is finished."""

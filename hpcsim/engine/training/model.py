@@ -53,7 +53,7 @@ class Model:
 def read_model(path: Path) -> Model | None:
     """None if the file is absent, damaged or no model. One of format 1 has no study, and needs its run."""
     arrays, notes = load_arrays(path) or ({}, None)
-    if not isinstance(notes, dict):
+    if not isinstance(notes, dict) or not isinstance(notes.get("format_version", 1), int):
         return None
     if (version := notes.get("format_version", 1)) > MODEL_FORMAT:
         raise UserError(f"{path} has the format {version}, from a newer hpcsim. Upgrade.")
