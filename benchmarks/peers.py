@@ -93,9 +93,12 @@ def broom_ilc(ghz, nside, lmax, **run):
     }
     config = broom.Configs(config=settings)
 
-    def clean(alm):
+    def clean(alm, noise=None):
+        """With `noise`, the map and what its weights make of that."""
+        data = SimpleNamespace(total=alm.copy(), **({} if noise is None else {"noise": noise.copy()}))
         with warnings.catch_warnings(action="ignore"):
-            return np.squeeze(broom.component_separation(config, SimpleNamespace(total=alm.copy())).total[0])
+            found = broom.component_separation(config, data)
+        return np.squeeze([getattr(found, name)[0] for name in vars(data)])
 
     return clean
 

@@ -102,8 +102,10 @@ def timed(name, function, *, per_call=1, seconds=6):
 
 def setting_for(*sets):
     study = new_run("bmode-paper", Path(), [*JOB, *sets]).study
-    seen, cl = study.observatory, np.pad(study.theory.spectrum(R), (LMIN, 0))
-    model = study.assembly.forward_model(study.sets["train"], study.theory, seen.window, with_e=False)
+    seen, cl = study.observatory, np.pad(study.assembly.theory.spectrum(R), (LMIN, 0))
+    model = study.assembly.forward_model(
+        study.sets["train"], study.assembly.theory, seen.window, with_e=False
+    )
     maps = seen.sphere.synthesize(model.draw_foreground(study.assembly.terms(model.set, 0)).b)
     return seen, peers.Setting(
         seen.nside, cl, seen.window, seen.instrument.depth_uk_arcmin, seen.instrument.fwhm_arcmin, maps

@@ -164,8 +164,8 @@ class TrainedModel:
     def apply(self, *arrays: Any, **options: Any) -> xr.Dataset:
         """The same for arrays.
 
-        B modes: `apply(maps, unit=..., band_limit=None, polcconv=None, coordsys=None)`, with QU or IQU in RING
-        order by channel label. 21 cm: `apply(frequency_mhz, temperature_k, weights=None)`.
+        B modes: `apply(maps, unit=..., band_limit=None, polcconv=None, coordsys=None, r_max=None)`, with QU or
+        IQU in RING order by channel label. 21 cm: `apply(frequency_mhz, temperature_k, weights=None)`.
         """
         return self._signed(self._estimator.apply(*arrays, **options))
 
@@ -202,6 +202,10 @@ class FinishedRun:
         """A group of reduced.zarr, read lazily."""
         return self._open(self._run.reduced, group)
 
+    def scored(self, group: str = "evaluation") -> xr.Dataset:
+        """A group of scored.zarr, read lazily."""
+        return self._open(self._run.scored, group)
+
     @property
     def metrics(self) -> pd.DataFrame:
         import pandas as pd
@@ -225,7 +229,7 @@ class FinishedRun:
 
     def model(self, instrument: str | None = None) -> TrainedModel:
         """The one to apply. A 21-cm run with several instruments needs to be told which."""
-        run, name = self._run, self._run.study.model_for(instrument)
+        run, name = self._run, self._run.study.model_for(instrument, self.folder)
         if name not in self._models:
             model = run.completed(name, run.model(name))
             self._models[name] = TrainedModel(model, run.study.estimator(model, sources_in(run.job)))

@@ -50,5 +50,8 @@ def existing_run(folder: Path, code: Sequence[str | Path] = ()) -> Run:
     if not (folder / "job.toml").is_file() or not provenance.is_run(folder):
         raise UserError(f"{folder} is no hpcsim run with a job.toml. Give the --out folder of hpcsim run.")
     job = checked_job(folder / "job.toml", sources=named_sources(code))
-    record = read_json(folder / "records/sims/train/settings.json") or {}
+
+    def record(name: str) -> dict[str, Any]:
+        return read_json(folder / "records" / name / "settings.json") or {}
+
     return run_of(study_type(job.study, folder).as_stored(job, record), folder)

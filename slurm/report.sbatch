@@ -1,3 +1,2 @@
-{% extends "stage.sbatch" %}
-{% block purpose %}One process scores the estimators and writes report/index.html.{% endblock %}
-{% block launch %}{% endblock %}
+{% extends "reduce.sbatch" %}
+{% block purpose %}Each task scores test skies as a Dask worker, and this process writes report/index.html.{% endblock %}

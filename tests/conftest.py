@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -108,7 +109,19 @@ def thawed(tmp_path):
     return partial(thaw, tmp_path)
 
 
+def retrain(hpcsim, folder):
+    """Give a run of the first release today's robust, by the command that `apply` names."""
+    refusal = hpcsim("apply", folder, "map.fits", "--out", folder.parent / "none", check=False).stderr
+    return hpcsim(*shlex.split(refusal.partition(": hpcsim ")[2])).stdout
+
+
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def retrained(hpcsim):
+    return partial(retrain, hpcsim)
+
+
+@pytest.fixture(scope="session")
+def tiny(hpcsim, tmp_path_factory):
     """The smallest finished B-mode run that can be applied. Tests only read it."""
-    return thaw(tmp_path_factory.mktemp("tiny"), "bmode-seeds")[0]
+    retrain(hpcsim, folder := thaw(tmp_path_factory.mktemp("tiny"), "bmode-seeds")[0])
+    return folder

@@ -12,17 +12,23 @@ from hpcsim.engine.arrays import load_arrays, save_arrays
 
 
 @pytest.mark.parametrize(("name", "model"), [("bmode-mask", "robust"), ("global21-robust", "robust-perfect")])
-def test_a_stored_runs_model_copied_alone_gives_the_runs_own_result(hpcsim, thawed, tmp_path, name, model):
+def test_a_stored_runs_model_copied_alone_gives_the_runs_own_result(
+    hpcsim, thawed, retrained, tmp_path, name, model
+):
     folder, path = thawed(name)[0], tmp_path / name / f"models/{model}.safetensors"
     if name == "bmode-mask":
+        with pytest.raises(UserError, match="holds only weights"):
+            open_model(path)
+        retrained(folder)
         files = open_run(folder).export(tmp_path / "maps", 1)
     else:
         spectrum, files = open_run(folder).reduced("evaluation").spectrum[0, 0], [tmp_path / "spectrum.txt"]
         np.savetxt(files[0], np.c_[spectrum.channel, spectrum], header="freq[MHz] T[K]")
     hpcsim("apply", folder, *files, "--out", tmp_path / "from-run")
-    with pytest.raises(UserError, match="hpcsim verify on its run completes it"):
-        open_model(path)
-    verify(folder)
+    if name != "bmode-mask":
+        with pytest.raises(UserError, match="hpcsim verify on its run completes it"):
+            open_model(path)
+        verify(folder)
     (tmp_path / "empty").mkdir()
     shutil.copy(path, tmp_path / "empty/shared.safetensors")
     shutil.rmtree(folder)

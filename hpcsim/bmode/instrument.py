@@ -1,14 +1,14 @@
-"""Instruments: labelled channels with Gaussian beams, white noise and optional top-hat bands."""
+"""Instruments: labelled channels with Gaussian beams, white and 1/f noise, and optional top-hat bands."""
 
 import csv
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from hpcsim.bmode.emission import JY_PER_SR_PER_UK_GHZ2, cmb_spectrum
-from hpcsim.bmode.harmonics import LMIN
+from hpcsim.bmode.harmonics import LMIN, multipoles
 from hpcsim.bmode.windows import gaussian_beam
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.text.tables import TextTable, read_table
@@ -23,6 +23,8 @@ _COLUMNS = {
     "depth_p_uk_arcmin": ("depth_uk_arcmin",),
     "bandwidth_ghz": (),
     "fractional_bandwidth": (),
+    "ell_knee": ("l_knee", "lknee"),
+    "alpha_knee": (),
 }
 
 
@@ -35,21 +37,39 @@ class Instrument:
     fwhm_arcmin: np.ndarray
     depth_uk_arcmin: np.ndarray  # in Q or U, µK_CMB
     bandwidth_ghz: np.ndarray  # 0 for a single frequency
+    ell_knee: np.ndarray  # 0 for white noise
+    alpha_knee: np.ndarray  # positive
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def select(self, channels: list[int]) -> "Instrument":
-        arrays = (self.frequency_ghz, self.fwhm_arcmin, self.depth_uk_arcmin, self.bandwidth_ghz)
+        _, *arrays = vars(self).values()
         return Instrument(tuple(self.labels[i] for i in channels), *(array[channels] for array in arrays))
 
     def without_bands(self) -> "Instrument":
         return replace(self, bandwidth_ghz=np.zeros(len(self)))
 
+    def rows(self) -> dict[str, list[float]]:
+        """Each channel's numbers, by label. White noise has no knee among them."""
+        _, *arrays = vars(self).values()
+        rows = np.array(arrays if self.ell_knee.any() else arrays[:-2]).T.tolist()
+        return dict(zip(self.labels, rows, strict=True))
+
+    @classmethod
+    def from_rows(cls, rows: Mapping[str, Sequence[float]]) -> "Instrument":
+        labels = sorted(rows, key=lambda label: (rows[label][0], label))
+        return cls(tuple(labels), *np.array([[*rows[label], 0, 0][:6] for label in labels]).T)
+
+    def redness(self, lmax: int) -> np.ndarray:
+        """The noise power over its white part, (channel, ell): 1 + (ell_knee / ell)^alpha_knee."""
+        knee = self.ell_knee[:, None]
+        return 1 + (knee > 0) * (knee / multipoles(lmax)) ** self.alpha_knee[:, None]
+
     def noise_spectra(self, lmax: int) -> np.ndarray:
         """N_ell (channel, ell) in µK², with each channel's beam divided out."""
         depth = np.radians(self.depth_uk_arcmin / 60)
-        return (depth[:, None] / gaussian_beam(self.fwhm_arcmin, lmax)[:, LMIN:]) ** 2
+        return (depth[:, None] / gaussian_beam(self.fwhm_arcmin, lmax)[:, LMIN:]) ** 2 * self.redness(lmax)
 
     def band(self, channel: int) -> tuple[np.ndarray, np.ndarray]:
         """Frequencies, and weights that turn µK_RJ there into the channel's µK_CMB.
@@ -90,7 +110,7 @@ def _column(table: TextTable, name: str, *, limits: tuple[float, float]) -> np.n
 
 
 def read_instrument(path: Path) -> Instrument:
-    """A table of frequency_ghz, fwhm_arcmin and depth_p_uk_arcmin, and optionally channel and a bandwidth."""
+    """A table of frequency_ghz, fwhm_arcmin and depth_p_uk_arcmin, and optionally channel, a bandwidth and a knee."""
     return _instrument(_table(path))
 
 
@@ -130,6 +150,10 @@ def _instrument(table: TextTable) -> Instrument:
         bandwidth = _column(table, "bandwidth_ghz", limits=(0, 600))
     elif table.find("fractional_bandwidth") is not None:
         bandwidth = ghz * _column(table, "fractional_bandwidth", limits=(0, 1))
+    knee = slope = np.zeros(len(ghz))
+    if any(table.find(name, *_COLUMNS[name]) is not None for name in ("ell_knee", "alpha_knee")):
+        knee = _column(table, "ell_knee", limits=(0, 1000))
+        slope = abs(_column(table, "alpha_knee", limits=(-5, 5)))  # papers write the law with either sign
     named = table.find("channel", *_COLUMNS["channel"])
     labels = [f"{value:g}" for value in ghz] if named is None else table.text(named)
     for row, (line, label) in enumerate(zip(table.lines, labels, strict=True)):
@@ -147,8 +171,7 @@ def _instrument(table: TextTable) -> Instrument:
             )
     if not MIN_CHANNELS <= len(labels) <= MAX_CHANNELS:
         raise UserError(f"{path} has {len(labels)} channels. It needs {MIN_CHANNELS} to {MAX_CHANNELS}.")
-    order = sorted(range(len(labels)), key=lambda row: (ghz[row], labels[row]))
-    return Instrument(tuple(labels), ghz, fwhm, depth, bandwidth).select(order)
+    return Instrument.from_rows(Instrument(tuple(labels), ghz, fwhm, depth, bandwidth, knee, slope).rows())
 
 
 def mission(name: str) -> Instrument:

@@ -6,10 +6,12 @@ import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN
 
-R_MAX = 0.1
+R_MAX = 0.1  # of the simulations
+R_LIMIT = 1.0  # up to which the polynomial holds
 CAMB_LMAX = 2500  # lensing moves power from small scales: cut at ell = 47, it would be up to 41% short
 _NODES = np.array([0.005, 0.035, 0.07, 0.1])
 _EE, _BB = 1, 2  # CAMB's columns
+_TAU_STEP = 0.005
 TERMS = 1 + len(_NODES)
 
 
@@ -24,10 +26,23 @@ class Theory:
         assert self.e_terms is not None
         return Theory(self.e_terms).spectrum(r)
 
-    def spectrum(self, r: float | np.ndarray, *, lensing: float = 1.0) -> np.ndarray:
+    def spectrum(self, r: float | np.ndarray, *, lensing: float | np.ndarray = 1.0) -> np.ndarray:
         """C_ell (..., ell) in µK², with `lensing` times the lensing power."""
         r = np.asarray(r)[..., None]
         return lensing * self.terms[0] + sum(term * r**n for n, term in enumerate(self.terms[1:], 1))
+
+
+def compute_tau_slope(lmax: int, *, As: float, ns: float, tau: float, **cosmology: float) -> np.ndarray:
+    """d ln C_ell / d tau of the tensor modes, at the fixed As exp(-2 tau) that the temperature measures."""
+    import camb
+
+    def tensors(step: float) -> np.ndarray:
+        parameters = camb.CAMBparams(WantTensors=True, WantScalars=False, DoLensing=False)
+        parameters.set_cosmology(tau=tau + step, **cosmology)
+        parameters.InitPower.set_params(As=As * np.exp(2 * step), ns=ns, r=0.01)
+        return camb.get_results(parameters).get_tensor_cls(lmax, raw_cl=True)[LMIN:, _BB]
+
+    return np.log(tensors(_TAU_STEP) / tensors(-_TAU_STEP)) / (2 * _TAU_STEP)
 
 
 def compute_theory(lmax: int, *, As: float, ns: float, **cosmology: float) -> Theory:

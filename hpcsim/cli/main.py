@@ -108,6 +108,7 @@ def apply(
     out: Annotated[Path, Option("--out", metavar="RESULT_DIR", help="Where the result goes.")],
     files: Annotated[list[Path] | None, Argument(metavar="FILE...", help="FITS maps, or a spectrum.")] = None,
     manifest: Annotated[str | None, Option(help="B modes: a table with what the headers lack.")] = None,
+    r_max: Annotated[float | None, Option(help="B modes: where the flat prior on r ends.")] = None,
     column: Annotated[str | None, Option(help="21 cm: the temperature, by name or number from 1.")] = None,
     frequency_column: Annotated[str | None, Option(help="21 cm: by name or number.")] = None,
     weight_column: Annotated[str | None, Option(help="21 cm: by name or number.")] = None,
@@ -122,6 +123,7 @@ def apply(
 
     flags = {
         "manifest": manifest,
+        "r_max": r_max,
         "column": column,
         "frequency_column": frequency_column,
         "weight_column": weight_column,

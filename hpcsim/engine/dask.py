@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 import dask
 from distributed import Client, Future, LocalCluster, Security, Worker, get_worker, performance_report
@@ -92,8 +93,8 @@ def work(run: Run) -> None:
         asyncio.run(serve(scratch))
 
 
-def reduce_chunk(group: str, axis: str, index: int) -> None:
-    store = get_worker().extensions["hpcsim"].reduced
+def make_chunk(name: str, group: str, axis: str, index: int) -> None:
+    store = getattr(get_worker().extensions["hpcsim"], name)
     if not store.is_finished((group, axis, index)):  # Dask repeats the tasks of a worker that it lost
         store.make((group, axis, index))
 
@@ -142,8 +143,10 @@ def _raise_failure(future: Future, journal: Journal) -> None:
     raise UserError(explain(error) or f"The task {future.key} failed: {error!r} (log: {journal.path})")
 
 
-def reduce_all(run: Run, chunks: list[Chunk], resources: Resources, journal: Journal) -> None:
-    """Make these chunks of the reduced store on a cluster that lives for this call."""
+def make_all(
+    run: Run, name: Literal["reduced", "scored"], chunks: list[Chunk], resources: Resources, journal: Journal
+) -> None:
+    """Make these chunks of a store on a cluster that lives for this call."""
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(_CONFIG))
         stack.enter_context(_logging_to(journal.path))
@@ -163,13 +166,14 @@ def reduce_all(run: Run, chunks: list[Chunk], resources: Resources, journal: Jou
         journal.note(dashboard=dashboard)
         journal.say(f"Dask dashboard at {dashboard}")
 
-        report = performance_report(run.folder / "logs" / "dask-performance.html", mode="inline")
+        page = "dask-performance.html" if name == "reduced" else "dask-scoring.html"
+        report = performance_report(run.folder / "logs" / page, mode="inline")
         report.__enter__()  # not a `with`: after a failure it would wait for workers that are gone
         futures = [
-            client.submit(reduce_chunk, *chunk, key=(run.study.task_name(*chunk[:2]), i), priority=-i)
+            client.submit(make_chunk, name, *chunk, key=(run.study.task_name(*chunk[:2]), i), priority=-i)
             for i, chunk in enumerate(chunks)
         ]
-        _watch(futures, ranks, launch, journal, total=len(run.reduced.chunks()))
+        _watch(futures, ranks, launch, journal, total=len(getattr(run, name).chunks()))
         report.__exit__(None, None, None)
 
 

@@ -1,8 +1,7 @@
 """The four stages, as the command that holds the folder's lock drives them."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from hpcsim.engine import horovod
 from hpcsim.engine.cluster.launch import Ranks, Resources, refuse_outer_launcher
@@ -15,6 +14,7 @@ from hpcsim.engine.runs.journal import Journal
 from hpcsim.engine.runs.outputs import replacing
 from hpcsim.engine.runs.plan import check_disk
 from hpcsim.engine.runs.run import Run
+from hpcsim.engine.training.threads import one_thread
 
 
 def _supervise(ranks: Ranks, show_progress: Callable[[], None], left: Callable[[], Sequence[object]]) -> None:
@@ -39,14 +39,14 @@ def _simulate(run: Run, resources: Resources, journal: Journal) -> None:
 
 
 def _reduce(run: Run, resources: Resources, journal: Journal) -> None:
-    from hpcsim.engine.dask import reduce_all
+    from hpcsim.engine.dask import make_all
 
     run.require("reduce")
     check_disk(run)
     run.reduced.create()
     chunks = run.reduced.pending()
     journal.say(f"{len(chunks)} of {len(run.reduced.chunks())} chunks to make")
-    reduce_all(run, chunks, resources, journal)
+    make_all(run, "reduced", chunks, resources, journal)
 
 
 def _train(run: Run, resources: Resources, journal: Journal) -> None:
@@ -60,6 +60,7 @@ def _train(run: Run, resources: Resources, journal: Journal) -> None:
             )
         journal.say("Horovod is not built, so one process trains (hpcsim build-horovod builds it)")
         size, threads = 1, size
+    run.discard_scores(names)
     journal.say(f"{', '.join(names)}, on {size} rank{'s' * (size > 1)}")
 
     def show_progress() -> None:
@@ -74,6 +75,12 @@ def _train(run: Run, resources: Resources, journal: Journal) -> None:
 def _report(run: Run, resources: Resources, journal: Journal) -> None:
     run.require("report")
     run.complete_models()
+    if chunks := run.scored.pending():
+        from hpcsim.engine.dask import make_all
+
+        run.scored.create()
+        journal.say(f"{len(chunks)} of {len(run.scored.chunks())} chunks to score")
+        make_all(run, "scored", chunks, resources, journal)
     with one_thread():
         page = run.study.report(run)
     appendix = {
@@ -84,21 +91,6 @@ def _report(run: Run, resources: Resources, journal: Journal) -> None:
         write_page(page, staged, appendix=appendix)
     for line in (*page.lines, str(run.folder / "report" / "index.html")):
         journal.say(line)
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """So that numbers do not depend on the number of cores."""
-    import torch  # loaded first, so that the limit reaches it
-    from threadpoolctl import threadpool_limits
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with threadpool_limits(1):
-            yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def execute(run: Run, stages: Sequence[str], resources: Resources, *, redo: bool = False) -> None:
@@ -131,3 +123,7 @@ def verify(run: Run) -> None:
         run.complete_models()
         if damaged := run.damaged_models():
             raise UserError(f"Every chunk is whole, but {damaged[0]} is damaged. hpcsim run trains it again.")
+        if run.scored.count_finished() and not run.untrained():
+            run.scored.create()
+            with one_thread():
+                run.scored.verify()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -66,7 +66,8 @@ class Group:
 
     `settings` is all that the values depend on; when it changes, the group is stale. It holds what JSON
     can, and sections of the job as `recorded` gives them. A job may ask for fewer variables than are stored.
-    A reduced group also depends on the simulated group of its name, which the engine adds.
+    A reduced or scored group also depends on the simulated group of its name, or on `source`. A scored
+    group depends on its `model` too. The engine adds those.
     `labels` are coordinates for xarray, by axis.
     """
 
@@ -74,6 +75,8 @@ class Group:
     settings: Mapping[str, Any]
     tables: Sequence[Table]
     labels: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    source: str = ""
+    model: str = ""
 
 
 class Reader(Protocol):
@@ -94,6 +97,9 @@ class Results(Protocol):
 
     @property
     def reduced(self) -> Reader: ...
+
+    @property
+    def scored(self) -> Reader: ...
 
     def model(self, name: str) -> Model: ...
 
@@ -118,8 +124,8 @@ class Study(Protocol):
     def __init__(self, job: Any) -> None: ...
 
     @staticmethod
-    def as_stored(job: Any, record: Mapping[str, Any]) -> Any:
-        """A stored job that means today what it meant to the release that wrote the record of `train`."""
+    def as_stored(job: Any, record: Callable[[str], Mapping[str, Any]]) -> Any:
+        """A stored job that means today what it meant to the release that wrote each `record("sims/train")`."""
         return job
 
     def check_files(self) -> None:
@@ -145,23 +151,31 @@ class Study(Protocol):
         """The same for the reduced store."""
 
     def task_name(self, group: str, axis: str) -> str:
-        """What reducing this table is called on the Dask dashboard, in words joined by hyphens."""
+        """What reducing or scoring this table is called on the Dask dashboard, in words joined by hyphens."""
         return f"reduce-{group}"
 
     def models(self) -> Mapping[str, Mapping[str, Any]]:
-        """The settings of each network to train, by name. The engine adds those of the group `train`."""
+        """The settings of each network to train, by name. The engine adds those of its data."""
 
     def lesson(self, model: str, reduced: Reader) -> Lesson:
-        """The untrained network and its data, from the group `train`. torch is seeded by the job."""
+        """The untrained network and its data: the reduced group of its name, or else `train`. torch is seeded."""
 
     def context(self, model: str, sims: Reader) -> Context:
         """What the model's file must hold beside the weights, for `estimator`."""
         return Context()
 
+    def scored(self) -> list[Group]:
+        """What a trained network finds in the test sets, where that is too slow for the report's one process."""
+        return []
+
+    def score(self, group: str, axis: str, rows: range, results: Results) -> Mapping[str, np.ndarray]:
+        """One chunk of it."""
+        return {}
+
     def report(self, results: Results) -> Page:
         """The report, with its `metrics`."""
 
-    def model_for(self, instrument: str | None) -> str:
+    def model_for(self, instrument: str | None, folder: Path) -> str:
         """The model that applying the whole run means."""
         return next(iter(self.models()))
 

@@ -1,5 +1,6 @@
 """The gas before the first stars: its thermal history and its spin-exchange rates."""
 
+import atexit
 import threading
 from functools import cache
 from typing import Any
@@ -44,6 +45,9 @@ def _background() -> Any:
         num_massive_neutrinos=0,
     )
     cosmology.Reion.Reionization = False  # the tanh model brings its own
+    atexit.register(
+        _background.cache_clear
+    )  # CAMB cannot free its results once Python has begun to shut down
     return camb.get_background(cosmology)
 
 

@@ -16,7 +16,7 @@ def echo():
 
 @pytest.fixture(scope="session")
 def theory():
-    return new_run("bmode-quick", Path()).study.theory
+    return new_run("bmode-quick", Path()).study.assembly.theory
 
 
 @pytest.fixture(scope="session")

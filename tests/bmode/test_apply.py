@@ -63,7 +63,7 @@ def test_every_convention_gives_the_same_result(hpcsim, quick, echo, drawn, foun
     result = json.loads((tmp_path / "result/result.json").read_text())
     assert result["ell"] == list(range(2, 48))
     for name in ("cl", "cl_lo68", "cl_hi68"):
-        np.testing.assert_allclose(result[name], found[name], rtol=1e-3)
+        np.testing.assert_allclose(result[name], found[name], rtol=1e-3, atol=1e-8)
     assert result["r"] == pytest.approx({name: float(found[f"r_{name}"]) for name in result["r"]}, rel=1e-3)
     np.testing.assert_allclose(hp.read_map(tmp_path / "result/cleaned_b.fits"), found.cleaned_b, atol=1e-4)
     assert "<b>" not in (tmp_path / "result/index.html").read_text()
@@ -75,7 +75,7 @@ def test_a_faulty_sky_gets_no_r(run, echo, outside, drawn, fault):
     if fault == "too large":
         maps["95"], message = 1000 * maps["95"], "channel 95"
     elif fault == "swapped":
-        maps["130"], maps["145"], message = maps["145"], maps["130"], "channel 145 over that of 130"
+        maps["130"], maps["145"], message = maps["145"], maps["130"], r"maps\['1(30|45)'\]"
     elif fault == "noisy":
         extra = (outside.noise(rng, np.sqrt(8) * depth) for depth in echo.depth_uk_arcmin)
         maps, message = {label: sky + next(extra) for label, sky in maps.items()}, "noise power"
@@ -115,7 +115,7 @@ def in_frame(maps, frame):
         (lambda maps: maps * [[1], [-1]], "U has the wrong sign"),
         (lambda maps: maps[:, ::-1], "Q and U are swapped. Exchange"),
         (lambda maps: turned(maps, 45), "swapped, and one has the wrong sign"),
-        (lambda maps: turned(maps, 2), r"off by (1\.[89]|2|2\.[12]) degrees"),
+        (lambda maps: turned(maps, 5), r"off by (4\.[6-9]|5|5\.[1-4]) degrees"),
         (lambda maps: in_frame(maps, "C"), "in equatorial coordinates"),
         (lambda maps: [*maps[:-1], *in_frame(maps[-1:], "E")], r"maps\['850'\] .* in ecliptic coordinates"),
         (lambda maps: [*maps[:9], maps[9] * [[1], [-1]], *maps[10:]], "channels? 165"),
@@ -136,6 +136,13 @@ def test_stated_conventions_are_used_and_unstated_ones_are_listed(run, coarse):
         assert word in " ".join(plain.assumptions) and word not in " ".join(stated.assumptions)
 
 
+def test_a_small_common_angle_is_fitted_and_removed(run, coarse):
+    plain, found = applied(run, coarse), applied(run, turned(coarse, 2.5))
+    assert abs(float(found.angle_deg - plain.angle_deg)) == pytest.approx(2.5, abs=0.2)
+    assert "fitted and removed" in found.cautions[0] and not found.detected
+    assert float(found.lensing_median) == pytest.approx(float(plain.lensing_median), abs=0.1)
+
+
 def test_dust_that_decorrelates_gets_a_result_with_a_caution(run, data, echo):
     np.random.seed(0)  # noqa: NPY002 (d6 draws from the global generator)
     channels = np.column_stack([echo.frequency_ghz, echo.fwhm_arcmin, echo.depth_uk_arcmin])
@@ -147,12 +154,14 @@ def test_dust_that_decorrelates_gets_a_result_with_a_caution(run, data, echo):
 def test_every_caution_and_assumption_reaches_each_output(hpcsim, tiny, tmp_path):
     run = open_run(tiny)
     files = run.export(tmp_path / "maps", 1)
-    terminal = hpcsim("apply", tiny, *files, "--out", tmp_path / "result").stdout
+    terminal = hpcsim("apply", tiny, *files, "--r-max", 0.005, "--out", tmp_path / "result").stdout
     result = json.loads((tmp_path / "result/result.json").read_text())
-    page, found = html.unescape((tmp_path / "result/index.html").read_text()), run.apply_files(files)
-    assert (
-        found.posterior[-1] > 0.02 * found.posterior.max()
-        and "where the prior ends" in result["cautions"][-1]
+    page, found = (
+        html.unescape((tmp_path / "result/index.html").read_text()),
+        run.apply_files(files, r_max=0.005),
+    )
+    assert found.posterior[-1] > 0.02 * found.posterior.max() and "where the prior ends" in " ".join(
+        result["cautions"]
     )
     assert (result["cautions"], result["assumptions"]) == (found.cautions, found.assumptions)
     assert all(text in terminal and text in page for text in result["cautions"] + result["assumptions"])
@@ -160,17 +169,17 @@ def test_every_caution_and_assumption_reaches_each_output(hpcsim, tiny, tmp_path
 
 def test_a_column_that_the_simulations_cannot_model_must_be_acknowledged(tmp_path):
     header, *rows = (shipped("bmode") / "missions/echo.csv").read_text().splitlines()[1:]
-    (tmp_path / "mine.csv").write_text("\n".join([f"{header},ell_knee", *(f"{row},30" for row in rows)]))
+    (tmp_path / "mine.csv").write_text("\n".join([f"{header},efficiency", *(f"{row},30" for row in rows)]))
     sets = [f"instrument.file={tmp_path / 'mine.csv'}"]
-    with pytest.raises(UserError, match="'ell_knee', which the simulations cannot model"):
+    with pytest.raises(UserError, match="'efficiency', which the simulations cannot model"):
         new_run("bmode-quick", tmp_path / "run", sets).adopt(redo=False)
-    new_run("bmode-quick", tmp_path / "run", [*sets, "instrument.ignore=[ell_knee]"]).adopt(redo=False)
+    new_run("bmode-quick", tmp_path / "run", [*sets, "instrument.ignore=[efficiency]"]).adopt(redo=False)
 
 
 def test_an_exported_sky_is_reduced_as_it_was_in_the_run(hpcsim, quick, run, tmp_path):
-    hpcsim("export", quick, "--group", "evaluation", "--realization", 213, "--out", tmp_path / "maps")
+    hpcsim("export", quick, "--group", "evaluation", "--realization", 113, "--out", tmp_path / "maps")
     files = sorted(tmp_path.glob("maps/*.fits"))
-    stored = run.reduced("evaluation").isel(realization=213, model=0)
+    stored = run.reduced("evaluation").isel(realization=113, model=0)
     np.testing.assert_allclose(run.apply_files(files).cl_ilc, stored.cl_ilc, rtol=0.005)
     assert dict(hp.read_map(files[0], h=True)[1])["TRUE_R"] == stored.r == 0.005
 
@@ -211,5 +220,5 @@ def test_the_examples_of_the_docs_run(quick, tmp_path, monkeypatch):
         exec(example, names)
     assert names["result"].r_lo95 < 0.01 < names["result"].r_hi95
     np.testing.assert_allclose(names["result"].cl, names["from_arrays"].cl, rtol=1e-6)
-    np.testing.assert_array_equal(names["figure"].axes[0].lines[-1].get_ydata(), names["result"].cl)
+    assert any(np.array_equal(line.get_ydata(), names["result"].cl) for line in names["figure"].axes[0].lines)
     assert float(names["fit"].residual_rms_mK) < 20 and (tmp_path / "fit/result.json").exists()

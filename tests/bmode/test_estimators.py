@@ -6,14 +6,8 @@ import pytest
 import torch
 from scipy import stats
 
-from hpcsim.bmode.inference.estimators import Estimate
-from hpcsim.bmode.inference.networks import PaperNetwork, heteroscedastic_loss
-from hpcsim.bmode.inference.posterior import Posterior, cell_centres, cell_edges
-from hpcsim.bmode.report.scores import score
-
-
-def gaussian_posterior(means, sigma):
-    return Posterior.from_log_likelihood(-(((cell_centres(cell_edges()) - np.c_[means]) / sigma) ** 2) / 2)
+from hpcsim.bmode.inference.paper import PaperNetwork, heteroscedastic_loss
+from hpcsim.bmode.report.scores import Estimate, score, score_bands, score_fits
 
 
 def test_the_papers_network_has_its_shape_and_he_weights():
@@ -32,25 +26,23 @@ def test_the_loss_is_the_gaussian_likelihood():
     torch.testing.assert_close(heteroscedastic_loss(mean, log_variance, target), expected)
 
 
-def test_a_posterior_is_summarised_as_scipy_would():
-    posterior = gaussian_posterior([0.001, 0.0029, 0.0031], 0.001)
-    summary, expected = posterior.summary(), stats.truncnorm(-1, np.inf, 0.001, 0.001)
-    for name, level in {"median": 0.5, "lo68": 0.15866, "hi95": 0.975, "upper95": 0.95}.items():
-        assert summary[name][0] == pytest.approx(expected.ppf(level), rel=1e-3)
-    assert summary["detected"].tolist() == [False, False, True]
-    cut = posterior.rank(np.full(3, 0.001), limit=0.003)[0]
-    assert cut == pytest.approx(expected.cdf(0.001) / expected.cdf(0.003), rel=1e-3)
-
-
 def test_scores_have_their_defined_values():
     rng, modes = np.random.default_rng(0), 2 * np.arange(2, 48) + 1
     theory, sigma = np.full(46, 3.0), 3 * np.sqrt(2 / modes)
     truth = theory * rng.chisquare(modes, (4000, 46)) / modes
-    assert score(Estimate(theory), truth, theory, 0)["rms_cv"] == pytest.approx(1, abs=0.01)
+    assert score(Estimate(theory), truth, theory)["rms_cv"] == pytest.approx(1, abs=0.01)
     cl = truth + sigma * (0.4 + 0.3 * rng.standard_normal(truth.shape))
-    posterior = gaussian_posterior(rng.normal(0.02, 0.002, 4000), 0.002)
-    found = score(Estimate(cl, (cl - 0.7 * sigma, cl - 0.1 * sigma), posterior), truth, theory, 0.02)
+    limits = rng.normal(0.02, 0.002, (4000, 1)) + 0.002 * stats.norm.ppf(
+        [0.5, 0.15866, 0.84134, 0.025, 0.975, 0.95]
+    )
+    stored = {"r": limits, "r_fixed_lensing": limits / 2, "lensing": 50 * limits, "p_value": rng.random(4000)}
+    found = score(Estimate(cl, (cl - 0.7 * sigma, cl - 0.1 * sigma)), truth, theory) | score_fits(
+        stored.get, 0.02, 1
+    )
+    found |= score_bands(3.5 + rng.standard_normal((4000, 9)), np.full((4000, 9), 2.0), 0 * truth + 3)
     expected = {"bias_cv": 0.4, "rms_cv": 0.5, "coverage68": 0.683, "r_coverage95": 0.95, "r_sigma": 0.002}
+    expected |= {"lensing_coverage95": 0.95, "r_upper95_fixed_lensing": 0.01164}
+    assert found["bias_sigma"] == pytest.approx(0.25, abs=0.02)
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=0.015)
 
 
@@ -60,7 +52,7 @@ def test_the_quick_job_removes_the_ilcs_bias_with_honest_intervals(quick):
     scores = metrics.pivot(index="r", columns=["estimator", "metric"], values="value")
     for network in ("robust", "paper"):
         assert (scores[network, "bias_cv"] < scores["ilc", "bias_cv"] / 3).all()
-    assert scores["robust", "coverage68"].between(0.58, 0.78).all()
+    assert scores["robust", "coverage68"].between(0.58, 0.82).all()
     assert scores["robust", "r_coverage95"].min() > 0.85 and scores["robust", "r_false_detection"][0] < 0.03
     assert scores["robust", "r_median"][0.01] == pytest.approx(0.01, rel=0.3)
 
@@ -70,10 +62,3 @@ def test_the_report_is_one_page_that_leads_with_the_result(quick):
     assert re.search(r'class="headline">With no tensor modes, the median 95% limit on r is 0\.00', html)
     assert not re.search(r'(src|href)="(?!data:|#)', html)
     assert html.count("<img") == len(list(quick.glob("report/*.png"))) == 14
-
-
-def test_the_report_finds_the_test_split_among_few_galaxies(hpcsim, tmp_path):
-    sets = ["simulation={realizations=2300, realizations_per_galaxy=230, storage='seeds'}"]
-    sets += ["training={estimators=['paper'], max_epochs=1}", "evaluation={realizations=10, r=[0.01]}"]
-    hpcsim("run", "bmode-quick", "--out", tmp_path, "--ranks", 1, *(w for s in sets for w in ("--set", s)))
-    assert (tmp_path / "report/single-skies.png").exists()

@@ -52,7 +52,7 @@ def test_e_has_cambs_spectrum_and_changes_no_b():
     study = new_run("bmode-quick", Path()).study
     window = study.observatory.window
     both, alone = (
-        study.assembly.forward_model(study.sets["train"], study.theory, window, with_e=e)
+        study.assembly.forward_model(study.sets["train"], study.assembly.theory, window, with_e=e)
         for e in (True, False)
     )
     cl = np.concatenate([spectrum(both.draw_cmb(block, np.full(10, 0.05)).e) for block in blocks(range(500))])
@@ -80,7 +80,7 @@ def test_an_angle_error_leaks_its_share_of_the_cmbs_e():
     part = {"code": "calibration", "options": {"common_angle_rms_deg": 2.0}}
     changes = SMALL | {"parts.angle": part, "simulation.effects": ["angle"], "instrument.name": "pico"}
     study = new_run("bmode-quick", Path(), changes).study
-    model = study.assembly.forward_model(study.sets["train"], study.theory, np.ones(48), with_e=True)
+    model = study.assembly.forward_model(study.sets["train"], study.assembly.theory, np.ones(48), with_e=True)
     nothing, added = Modes(*np.zeros((2, 10, 21, count_modes(47)))), []
     for block in blocks(range(1000)):
         cmb = model.draw_cmb(block, np.zeros(10))

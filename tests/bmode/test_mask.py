@@ -80,7 +80,7 @@ def test_the_wmap_mask_works_through_every_stage_with_every_ilc(hpcsim, data, tm
         "instrument.name=litebird",
     ]
     hpcsim("run", "bmode-quick", "--out", tmp_path, *(word for s in sets for word in ("--set", s)))
-    mask = load_arrays(tmp_path / "models/robust.safetensors")[0]["mask"]
+    mask = load_arrays(tmp_path / "models/robust.safetensors")[0]["context/mask"]
     assert 0.3 < mask.mean() < 0.65 and mask[hp.ang2pix(16, np.pi / 2, 0)] == 0
     metrics = pd.read_csv(tmp_path / "report/metrics.csv")
     assert set(metrics.foreground) == {"synthetic", "synthetic (lensing x2)", "random"}

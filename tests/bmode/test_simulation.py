@@ -19,7 +19,7 @@ MODES = 2 * np.arange(2, 48) + 1
 def simulator(*assignments):
     study = new_run("bmode-paper", Path(), assignments).study
     return study.assembly.forward_model(
-        study.sets["train"], study.theory, study.observatory.window, with_e=False
+        study.sets["train"], study.assembly.theory, study.observatory.window, with_e=False
     )
 
 

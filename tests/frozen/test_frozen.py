@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -13,11 +14,13 @@ import pytest
 from kills import checksums
 
 from hpcsim.api import open_run
+from hpcsim.engine.training.model import read_model
 from hpcsim.studies import existing_run
 
 FINISHED = ["bmode-maps", "bmode-seeds", "bmode-mask", "global21-robust", "global21-paper"]
 STOPPED = ["bmode-stopped-simulating", "bmode-stopped-training"]
 WORK = ["sims.zarr", "reduced.zarr"]
+REMADE = re.compile("/(foreground|foreground_alm|theory|window)/")  # with E, and the same within rounding
 
 
 def chunks(folder):
@@ -30,8 +33,11 @@ def assert_close(found, expected, tolerance):
 
 
 def assert_has_its_arrays(run, expected, tolerance):
+    """The inputs of the first release's robust are kept, but no longer made."""
     for name, values in expected["arrays"].items():
         store, group, key = name.split("/")
+        if tolerance and key in ("spectra", "summary", "checks"):
+            continue
         flat = getattr(run, store)(group)[key].values.ravel()
         assert_close(flat[:: -(-len(flat) // 40)], values, tolerance)
 
@@ -42,11 +48,10 @@ def assert_gives_its_result(hpcsim, folder, expected, tolerance):
         hpcsim("export", folder, "--realization", 1, "--out", out / "maps")
         for name, values in expected["export"].items():
             assert_close(hp.read_map(out / "maps" / name, (1, 2))[:, ::700], values, tolerance)
-        hpcsim("apply", folder, *out.glob("maps/*.fits"), "--out", out / "result")
-        found = json.loads((out / "result/result.json").read_text())
-        for key in ("ell", "cl", "cl_lo68", "cl_hi68", "cl_ilc"):
-            assert_close(found[key], expected["apply"][key], tolerance)
-        assert found["r"] == pytest.approx(expected["apply"]["r"], rel=tolerance)
+        refusal = hpcsim(
+            "apply", folder, *out.glob("maps/*.fits"), "--out", out / "result", check=False
+        ).stderr
+        assert f"hpcsim run {folder}/job.toml --out {folder} --redo" in refusal
     elif "apply" in expected:
         spectrum = run.reduced("evaluation").spectrum[0, 0]
         np.savetxt(
@@ -68,7 +73,9 @@ def assert_gives_its_result(hpcsim, folder, expected, tolerance):
 
 
 @pytest.mark.parametrize("name", FINISHED)
-def test_a_stored_run_gives_its_values_without_a_write_and_after_its_migration(hpcsim, thawed, name):
+def test_a_stored_run_gives_its_values_without_a_write_and_after_its_migration(
+    hpcsim, thawed, retrained, name
+):
     folder, expected = thawed(name)
     before, work = checksums(folder, ["."]), chunks(folder)
     status = hpcsim("status", folder).stdout
@@ -79,20 +86,30 @@ def test_a_stored_run_gives_its_values_without_a_write_and_after_its_migration(h
 
     assert "damaged" not in hpcsim("verify", folder).stdout
     assert json.loads((folder / "provenance.json").read_text())["format_version"] == 2
-    assert hpcsim("run", folder / "job.toml", "--out", folder).stdout.count("already done") == 3
-    assert chunks(folder) == work
     assert_has_its_arrays(open_run(folder), expected, 0)
+    if name.startswith("bmode"):
+        weights = checksums(folder, ["models/robust.safetensors", "report"])
+        assert weights.items() <= before.items() and len(weights) > 3
+        paper = read_model(folder / "models/paper.safetensors").state
+        assert "train: robust, on" in retrained(folder)
+        np.testing.assert_equal(read_model(folder / "models/paper.safetensors").state, paper)
+        run = open_run(folder)
+        found = run.apply_files(run.export(folder.parent / "with-e", 1))
+        assert_close(found.cl_ilc, expected["apply"]["cl_ilc"], 1e-3)
+        assert {key for key, _ in work.items() - chunks(folder).items() if not REMADE.search(key)} == set()
+    else:
+        assert hpcsim("run", folder / "job.toml", "--out", folder).stdout.count("already done") == 3
+        assert chunks(folder) == work
+    assert_has_its_arrays(open_run(folder), expected, 1e-4)
     old = pd.read_csv(io.StringIO(expected["metrics"]))
-    old = old[
-        (old.estimator.str.contains("paper|ilc") | name.startswith("bmode")) & (old.metric != "refused")
-    ]
+    old = old[old.estimator.str.contains("paper|ilc")]
     both = old.merge(open_run(folder).metrics, "left", on=list(old.columns[:-1]))
     np.testing.assert_allclose(both.value_y, both.value_x, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", FINISHED)
 def test_every_chunk_of_a_stored_run_can_be_made_again(thawed, name):
-    """This pins the streams, the family of Galaxies and the networks' inputs."""
+    """This pins the streams, the family of Galaxies and the ILCs."""
     folder, expected = thawed(name)
     run = existing_run(folder)
     for store in (run.sims, run.reduced):
@@ -106,13 +123,17 @@ def test_a_stopped_run_finishes_as_it_would_have(hpcsim, thawed, name):
     folder, expected = thawed(name)
     kept = chunks(folder)
     assert "killed" in hpcsim("status", folder).stdout
-    hpcsim("run", folder / "job.toml", "--out", folder, "--ranks", 1)
-    assert (
-        name.endswith("simulating") or "robust: from epoch 0" not in (folder / "logs/train.log").read_text()
+    command = ["run", folder / "job.toml", "--out", folder, "--ranks", 1]
+    if name.endswith("training"):  # its checkpoint is of the first release's robust
+        assert "This affects models/robust. Add --redo" in hpcsim(*command, check=False).stderr
+        command += ["--redo", "--set", "training.robust.epochs=1"]
+    hpcsim(*command)
+    changed = [key for key, _ in kept.items() - chunks(folder).items() if not REMADE.search(key)]
+    assert kept and len(changed) <= 1  # the chunk that was under way
+    assert_has_its_arrays(run := open_run(folder), expected, 2e-3)
+    assert_close(
+        run.apply_files(run.export(folder.parent / "maps", 1)).cl_ilc, expected["apply"]["cl_ilc"], 0.01
     )
-    assert kept and len(kept.items() - chunks(folder).items()) <= 1  # the chunk that was under way
-    assert_has_its_arrays(open_run(folder), expected, 2e-3)
-    assert_gives_its_result(hpcsim, folder, expected, 0.01)
 
 
 KILL_AT_WRITE = """

@@ -1,69 +1,122 @@
-"""One sky's spectrum and r, by the reduction and the network that the simulations took."""
+"""One sky's result, by the steps that the simulations took."""
 
 from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from hpcsim.bmode.harmonics import LMIN, Modes, per_mode
-from hpcsim.bmode.ilc import combine
-from hpcsim.bmode.inference.estimators import Robust
-from hpcsim.bmode.inference.posterior import DETECTION, cell_centres, cell_edges
+from hpcsim.bmode.inference.posterior import DETECTION, Priors
 from hpcsim.bmode.inference.reduction import Reducer
+from hpcsim.bmode.inference.robust import Finding, Robust
 from hpcsim.bmode.sky.observatory import Observatory
-from hpcsim.bmode.theory import R_MAX
 from hpcsim.engine.errors import UserError
+from hpcsim.engine.report.intervals import LIMITS, POOR_FIT
 
 ADVICE = (
     "Check each file's unit, beam, channel and POLCCONV, or train a run for this instrument. No r is given."
 )
+_POWER = {"units": "uK_CMB^2"}
+_SIGMAS = {"68": 1.0, "95": 1.96}
+
+
+def _cautions(finding: Finding, robust: Robust, sources: Sequence[str]) -> list[str]:
+    outside, cautions = robust.range.findings(finding.checks, sources), []
+    if robust.range.is_refused(finding.checks[None])[0]:
+        raise UserError(f"These maps lie outside what the model was trained on: {outside}. {ADVICE}")
+    if outside:
+        cautions.append(f"The Galaxy's spectrum is rougher than any in training: {outside}.")
+    density = finding.fit.r.density
+    if (end := density[-1] / density.max()) > DETECTION:
+        cautions.append(
+            f"The posterior is still at {end:.0%} of its peak where the prior ends, at r = {finding.priors.r_max:g}. "
+            "So the prior sets the upper limits, and r may be higher. --r-max widens it."
+        )
+    if (p := finding.goodness_of_fit["p_value"]) < POOR_FIT:
+        cautions.append(
+            f"Lensing plus tensor modes do not fit this spectrum (p = {p:.1g}). The spectrum and the band powers "
+            "are as measured, but r and lensing do not describe them."
+        )
+    lensing, fixed = finding.fit.lensing, finding.priors.lensing
+    if not POOR_FIT < lensing.rank(fixed, limit=np.inf) < 1 - POOR_FIT:
+        cautions.append(
+            f"The lensing amplitude is {lensing.median:.2f}, so r_fixed_lensing, which takes {fixed:g}, is biased."
+        )
+    return cautions
+
+
+def _spectra(finding: Finding) -> dict[str, Any]:
+    spectrum, theory = finding.spectrum, finding.priors.theory
+    spectra = {
+        "cl": spectrum.cl,
+        "cl_theory": finding.theory,
+        "cl_lensing": theory.spectrum(0, lensing=finding.priors.lensing),
+    }
+    for level, sigmas in _SIGMAS.items():
+        spectra |= {
+            f"cl_lo{level}": spectrum.cl - sigmas * spectrum.sigma,
+            f"cl_hi{level}": spectrum.cl + sigmas * spectrum.sigma,
+        }
+    return {name: ("ell", cl, _POWER) for name, cl in spectra.items()} | {
+        "bandpowers": ("band", spectrum.bandpowers, _POWER),
+        "bandpower_covariance": (("band", "other_band"), spectrum.band_covariance, {"units": "uK_CMB^4"}),
+        "bandpower_windows": (("band", "ell"), finding.sky.windows),
+    }
+
+
+def _likelihood(finding: Finding) -> dict[str, Any]:
+    """The arrays of the cleaned sky, from which `Likelihood` can be made again."""
+    arrays = {field.name: np.asarray(getattr(finding.sky, field.name)) for field in fields(finding.sky)}
+    return {
+        f"likelihood_{name}": ([f"likelihood_{name}_{axis}" for axis in range(a.ndim)], a)
+        for name, a in arrays.items()
+    }
 
 
 def measure(
-    sky: Modes, sources: Sequence[str], robust: Robust, observatory: Observatory, window: np.ndarray
+    sky: Modes,
+    sources: Sequence[str],
+    robust: Robust,
+    priors: Priors,
+    observatory: Observatory,
+    window: np.ndarray,
 ) -> xr.Dataset:
     """From harmonics (channel, mode) with no beam. `sources` name the channels, and `window` is the run's."""
-    alm = sky.b * per_mode(window[LMIN:])
-    reduced = Reducer(observatory, window, with_features=True).from_harmonics(alm[None])
-    findings = robust.range.findings(reduced["checks"][0], sources)
-    if robust.range.is_refused(reduced["checks"])[0]:
-        raise UserError(f"These maps lie outside what the model was trained on: {findings}. {ADVICE}")
-    cautions = [f"The Galaxy's spectrum is rougher than any in training: {findings}."] * bool(findings)
-    estimate = robust(reduced.__getitem__)
-    assert estimate.posterior and estimate.interval
-    summary, density, weights = (
-        estimate.posterior.summary(),
-        estimate.posterior.density[0],
-        reduced["weights"][0],
-    )
-    if (end := density[-1] / density.max()) > DETECTION:
-        cautions.append(
-            f"The posterior is still at {end:.0%} of its peak where the prior ends, at r = {R_MAX}. "
-            "So the prior sets the upper limits, and r may be higher."
-        )
-    cleaned = observatory.sphere.synthesize(combine(weights, alm))
-    cleaned[observatory.mask_weights == 0] = np.nan
-    spectra = {
-        "cl": estimate.cl,
-        "cl_lo68": estimate.interval[0],
-        "cl_hi68": estimate.interval[1],
-        "cl_ilc": reduced["cl_ilc"],
+    (finding,) = robust(sky.map(lambda field: field[None]), priors)
+    cautions, fit, beam = _cautions(finding, robust, sources), finding.fit, per_mode(window[LMIN:])
+    ilc = Reducer(observatory, window).from_harmonics((sky.b * beam)[None])["cl_ilc"][0]
+    maps = {
+        "cleaned_b": observatory.sphere.synthesize(finding.b * beam),
+        "cleaned_b_error": robust.error_map(finding, window),
     }
+    about = {"units": "uK_CMB", "ordering": "RING", "fwhm_arcmin": 60 * observatory.beam_fwhm_deg}
     variables = {
-        **{name: ("ell", cl[0], {"units": "uK_CMB^2"}) for name, cl in spectra.items()},
-        **{name if name == "detected" else f"r_{name}": values[0] for name, values in summary.items()},
-        "posterior": ("r", density, {"prior": f"flat on 0 to {R_MAX}"}),
-        "weights": ("channel", weights),
+        **_spectra(finding),
+        "cl_ilc": ("ell", ilc, _POWER),
+        **{
+            f"{name}_{limit}": value
+            for name, posterior in fit._asdict().items()
+            for limit, value in zip(LIMITS, posterior.quantiles, strict=True)
+        },
+        "detected": fit.r.is_detected,
+        "posterior": ("r", fit.r.density, {"prior": f"flat on 0 to {priors.r_max:g}"}),
+        "posterior_fixed_lensing": ("r", fit.r_fixed_lensing.density),
+        **finding.goodness_of_fit,
+        "angle_deg": finding.angle_deg,
+        "weights": ("channel", finding.weights),
         "source": ("channel", list(sources)),
-        "cleaned_b": (
-            "pixel",
-            cleaned,
-            {"units": "uK_CMB", "ordering": "RING", "fwhm_arcmin": 60 * observatory.beam_fwhm_deg},
-        ),
+        **{
+            name: ("pixel", np.where(observatory.mask_weights > 0, values, np.nan), about)
+            for name, values in maps.items()
+        },
+        **_likelihood(finding),
     }
     axes = {
         "ell": observatory.ell,
-        "r": cell_centres(cell_edges()),
+        "band": finding.sky.windows @ observatory.ell,
+        "r": fit.r.centres,
         "channel": list(observatory.instrument.labels),
     }
     return xr.Dataset(variables, axes, {"cautions": cautions})

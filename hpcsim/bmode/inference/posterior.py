@@ -1,51 +1,152 @@
-"""The posterior of r under a flat prior, on cells that narrow towards zero."""
+"""The posteriors of r and of the lensing amplitude, under flat priors."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from scipy.interpolate import CubicSpline
+from scipy.special import logsumexp, ndtr, softmax
 
-from hpcsim.bmode.theory import R_MAX
-from hpcsim.engine.report import intervals
+from hpcsim.bmode.harmonics import multipoles
+from hpcsim.bmode.inference.likelihood import LEVELS, Expansion, Likelihood
+from hpcsim.bmode.theory import Theory
+from hpcsim.engine.report.intervals import LIMITS
 
-R_SCALE = 3e-4  # cells are even in log(r + R_SCALE)
-CELLS = 1000
+R_SCALE = 1e-4  # cells are even in log(r + R_SCALE)
+CELLS = 500
 DETECTION = np.exp(-4.5)  # the density at r = 0 over that at the peak: 3 sigma
-QUANTILES = intervals.QUANTILES | {"upper95": 0.95}
+_STEPS = np.linspace(-3.5, 3.5, 15)  # of tau, in sigmas
+_BUMP = 11  # multipoles of the reionization bump
+_NODES = 56  # values of r at which the likelihood is computed
 
 
-def cell_edges(cells: int = CELLS) -> np.ndarray:
-    edges = np.geomspace(R_SCALE, R_MAX + R_SCALE, cells + 1) - R_SCALE
-    edges[[0, -1]] = 0, R_MAX
+def cell_edges(r_max: float, cells: int = CELLS) -> np.ndarray:
+    edges = np.geomspace(R_SCALE, r_max + R_SCALE, cells + 1) - R_SCALE
+    edges[[0, -1]] = 0, r_max
     return edges
-
-
-def cell_centres(edges: np.ndarray) -> np.ndarray:
-    return (edges[1:] + edges[:-1]) / 2
 
 
 @dataclass(frozen=True)
 class Posterior:
-    density: np.ndarray  # (sky, cell), constant within each cell of `cell_edges()`
+    edges: np.ndarray
+    density: np.ndarray  # constant within each cell
 
-    @classmethod
-    def from_log_likelihood(cls, values: np.ndarray) -> "Posterior":
-        density = np.exp(values - values.max(axis=1, keepdims=True))
-        return cls(density / (density @ np.diff(cell_edges()))[:, None])
+    @property
+    def centres(self) -> np.ndarray:
+        return (self.edges[1:] + self.edges[:-1]) / 2
 
+    @property
+    def masses(self) -> np.ndarray:
+        return self.density * np.diff(self.edges)
+
+    @property
     def _cumulative(self) -> np.ndarray:
-        return np.pad(np.cumsum(self.density * np.diff(cell_edges()), axis=1), ((0, 0), (1, 0)))
+        return np.concatenate([[0], np.cumsum(self.masses)])
 
-    def summary(self) -> dict[str, np.ndarray]:
-        """Each of QUANTILES for each sky, and whether r > 0 is `detected`."""
-        edges, levels = cell_edges(), list(QUANTILES.values())
-        values = np.array([np.interp(levels, row, edges) for row in self._cumulative()])
-        detected = self.density[:, 0] < DETECTION * self.density.max(axis=1)
-        return dict(zip(QUANTILES, values.T, strict=True)) | {"detected": detected}
+    @property
+    def quantiles(self) -> np.ndarray:
+        """Each of LIMITS."""
+        return np.interp(list(LIMITS.values()), self._cumulative, self.edges)
 
-    def rank(self, r: np.ndarray, *, limit: float = R_MAX) -> np.ndarray:
-        """The probability below each sky's own r, with the posterior cut at `limit`."""
-        edges = cell_edges()
-        pairs = np.array(
-            [np.interp([x, limit], edges, row) for x, row in zip(r, self._cumulative(), strict=True)]
-        )
-        return pairs[:, 0] / np.maximum(pairs[:, 1], np.finfo(float).tiny)
+    @property
+    def median(self) -> float:
+        return float(np.interp(0.5, self._cumulative, self.edges))
+
+    @property
+    def is_detected(self) -> bool:
+        return bool(self.density[0] < DETECTION * self.density.max())
+
+    def rank(self, value: float, *, limit: float) -> float:
+        """The probability below a value, with the posterior cut at `limit`."""
+        below, total = np.interp([value, limit], self.edges, self._cumulative)
+        return float(below / max(total, np.finfo(float).tiny))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Priors:
+    theory: Theory
+    tau_slope: np.ndarray  # d ln C_ell / d tau of the tensor modes
+    tau_sigma: float
+    lensing: float  # the amplitude that `Fit.r_fixed_lensing` takes
+    r_max: float
+
+
+class Fit(NamedTuple):
+    r: Posterior
+    lensing: Posterior
+    r_fixed_lensing: Posterior  # and at the theory's tau
+
+
+def _between(nodes: np.ndarray, values: np.ndarray, r: np.ndarray) -> np.ndarray:
+    return CubicSpline(np.log(nodes + R_SCALE), values)(np.log(r + R_SCALE))
+
+
+def _normalised(edges: np.ndarray, density: np.ndarray) -> Posterior:
+    return Posterior(edges, density / (density @ np.diff(edges)))
+
+
+def _mixture(masses: np.ndarray, means: np.ndarray, variances: np.ndarray) -> Posterior:
+    """Of Gaussians, which are pooled five at a time."""
+    pooled = masses.reshape(-1, 5).sum(axis=1)
+    kept = pooled > 1e-6
+    means, sigmas = means[2::5][kept], np.sqrt(variances[2::5][kept])
+    edges = np.linspace(np.min(means - 5 * sigmas), np.max(means + 5 * sigmas), 201)
+    return _normalised(edges, np.diff(ndtr((edges[:, None] - means) / sigmas) @ pooled[kept]))
+
+
+def _tau_scaling(priors: Priors, r: float) -> float:
+    """d ln r for one sigma of tau, on the multipoles that measure this r."""
+    tensors, lensing = priors.theory.spectrum(r, lensing=0), priors.theory.spectrum(0)
+    weights = (2 * multipoles(len(tensors) + 1) + 1) * (tensors / (tensors + 3 * lensing)) ** 2
+    return priors.tau_sigma * float(np.average(priors.tau_slope[:_BUMP], weights=weights[:_BUMP]))
+
+
+def _over_tau(
+    expansion: Expansion, nodes: np.ndarray, lensing: np.ndarray, r: np.ndarray, scaling: float
+) -> tuple[np.ndarray, ...]:
+    """The likelihood at each r, and the mean and the variance of lensing, which is `lensing` at each node.
+
+    tau mostly rescales r, which is summed exactly. The change of shape that remains is in the last two
+    parameters, to second order.
+    """
+    terms = []
+    for step in _STEPS:
+        held = np.full((2, len(nodes)), [[step], [step**2 / 2]])
+        value, mean, variance = expansion.fixed(list(held)).integrated()
+        at_nodes = np.column_stack([value, lensing + mean[:, -1], variance[:, -1]])
+        terms.append(_between(nodes, at_nodes, r * np.exp(scaling * step)))
+    logs, means, variance = np.moveaxis(terms, -1, 0)
+    shares, total = softmax(logs, axis=0), logsumexp(logs, axis=0)
+    mean = np.sum(shares * means, axis=0)
+    return np.exp(total - total.max()), mean, np.sum(shares * (variance + (means - mean) ** 2), axis=0)
+
+
+def fit(likelihood: Likelihood, priors: Priors) -> Fit:
+    """The amplitude of lensing is not held to be positive, so that its interval is honest near zero."""
+    edges, lensing = cell_edges(priors.r_max), priors.theory.spectrum(0)
+    r, reach = (edges[1:] + edges[:-1]) / 2, np.exp(_STEPS[-1] * _tau_scaling(priors, priors.r_max))
+    nodes = cell_edges(priors.r_max * reach, _NODES - 1)
+    tensors = priors.theory.spectrum(nodes, lensing=0)
+
+    # A first pass finds the values about which to expand.
+    shape = priors.theory.spectrum(1e-3, lensing=0)
+    rough = likelihood.expand(priors.lensing * lensing, tensors, shape, np.zeros(LEVELS), [(lensing, 0.0)])
+    value, steps, _ = rough.integrated()
+    masses = softmax(value) * np.gradient(nodes)
+    step, near = np.average(steps, axis=0, weights=masses), max(np.average(nodes, weights=masses), R_SCALE)
+    levels = likelihood.moved(np.zeros(LEVELS), step)
+
+    # Tensor modes look like lensing above the bump. The series follows that valley, so steps in lensing stay small.
+    at_near = priors.theory.spectrum(near, lensing=0)
+    alike, own = (0.9 * np.min((cl / lensing)[..., :_BUMP], axis=-1) for cl in (tensors, at_near))
+    total, scaling = max(priors.lensing + step[-1] + own, 0), _tau_scaling(priors, near)
+    reshaping = priors.tau_slope * priors.tau_sigma - scaling
+    parameters = [(lensing, 0.0), (tensors * reshaping, 1.0), (tensors * reshaping**2, 0.0)]
+    series = tensors - alike[:, None] * lensing
+    expansion = likelihood.expand(total * lensing, series, at_near - own * lensing, levels, parameters)
+    density, means, variances = _over_tau(expansion, nodes, total - alike, r, scaling)
+    fixed = _between(
+        nodes, expansion.fixed([priors.lensing - total + alike, 0 * nodes, 0 * nodes]).integrated()[0], r
+    )
+    free = _normalised(edges, density)
+    return Fit(free, _mixture(free.masses, means, variances), _normalised(edges, softmax(fixed)))

@@ -1,13 +1,11 @@
-"""From observed skies to ILC spectra and network inputs: the same for simulations and for a user's maps."""
+"""From observed skies to ILC spectra: the same for simulations and for a user's maps."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN, cross_spectra, per_mode, spectrum
 from hpcsim.bmode.ilc import bin_edges, combine, covariance, harmonic_weights, ilc_weights, moment_spectra
-from hpcsim.bmode.inference.features import Features
 from hpcsim.bmode.needlets import needlet_ilc
 from hpcsim.bmode.sky.footprint import Mask
 from hpcsim.bmode.sky.observatory import Observatory
@@ -23,22 +21,12 @@ class Reducer:
         observatory: Observatory,
         window: np.ndarray,
         *,
-        with_features: bool,
         methods: Sequence[str] = (),
         needlet_bias: float = 0.05,
     ) -> None:
-        self.observatory, self.with_features, self.methods, self.needlet_bias = (
-            observatory,
-            with_features,
-            methods,
-            needlet_bias,
-        )
+        self.observatory, self.methods, self.needlet_bias = observatory, methods, needlet_bias
         self._window, self._mode_window = window[LMIN:], per_mode(window[LMIN:])
         self.mask = Mask(observatory.mask_weights, observatory.lmax) if observatory.is_masked else None
-
-    @cached_property
-    def _features(self) -> Features:
-        return Features(self.observatory)
 
     def spectrum(self, alm: np.ndarray) -> np.ndarray:
         return spectrum(alm) / self._window**2
@@ -57,7 +45,7 @@ class Reducer:
         matrix = covariance(maps)
         weights = ilc_weights(matrix)
         out = {"covariance": matrix, "weights": weights, "ilc_map": combine(weights, maps)}
-        return out | (self._further(analyze(maps)) if self._goes_further else {})
+        return out | (self._further(analyze(maps)) if self.methods else {})
 
     def from_harmonics(self, alm: np.ndarray) -> Arrays:
         """Full-sky harmonics (sky, channel, mode) under the window, in float64."""
@@ -68,17 +56,13 @@ class Reducer:
         cl = self.spectrum(combine(weights, alm))
         out = {"covariance": matrix, "weights": weights, "cl_ilc": self._corrected(cl)}
         out |= {"pseudo_cl_ilc": cl} if self.mask else {}
-        return out | (self._further(alm) if self._goes_further else {})
-
-    @property
-    def _goes_further(self) -> bool:
-        return self.with_features or bool(self.methods)
+        return out | (self._further(alm) if self.methods else {})
 
     def _further(self, alm: np.ndarray) -> Arrays:
         observatory, instrument = self.observatory, self.observatory.instrument
         alm = alm * (1 / self._mode_window)
         spectra = cross_spectra(alm)
-        out = self._features(alm, spectra) if self.with_features else {}
+        out = {}
         for method in self.methods:
             if method == "needlet":
                 cl = spectrum(needlet_ilc(alm, observatory.nside, bias=self.needlet_bias))

@@ -15,6 +15,7 @@ from hpcsim.engine.errors import UserError
 FRAMES = {"G": "Galactic", "C": "equatorial", "E": "ecliptic"}
 _SIGMAS = 5
 _CLEAR_RATIO = 3.0  # of E to B in power. A wrong sign of U gives 1, and foregrounds alone about 2
+_CLEAR_CORRELATION = 0.3  # of E with B. What cleaning leaves of a Galaxy has less
 _LOWEST_ELL = 8  # below it, a few modes would decide
 _PLANE_HEIGHT = 0.17  # sin b
 _PLANE_CONTRAST = 0.7  # in ln(Q² + U²)
@@ -63,13 +64,14 @@ def _log_ratio(cleaned: np.ndarray) -> float:
     return float(np.log(np.sum(cleaned[0] ** 2) / np.sum(cleaned[1] ** 2)))
 
 
-def check_angles(sky: Observation) -> list[str]:
-    """Refuse maps in which a sign, a swap or a rotation has turned the CMB's E into B. Returns cautions."""
+def check_angles(sky: Observation, limit_deg: float) -> list[str]:
+    """Refuse maps in which a sign, a swap or a rotation beyond the limit has turned E into B. Returns cautions."""
     e_power, b_power = np.sum(sky.e_and_b**2, axis=(0, 2))
     if e_power < 1e-6 * b_power:
-        return [
-            "The maps hold no E modes, so they are a simulation of B alone, such as hpcsim export writes."
-        ]
+        raise UserError(
+            "The maps hold no E modes, which robust needs to measure the noise and the angles. If hpcsim export "
+            "wrote them, export them again from a run that trains robust."
+        )
     cleaned = _cleaned(sky.e_and_b)
     ratio, scatter = _log_ratio(cleaned), 2 / np.sqrt(cleaned.shape[1])
     found = (
@@ -86,10 +88,9 @@ def check_angles(sky: Observation) -> list[str]:
             )
         if ratio < -_SIGMAS * scatter:
             raise UserError(f"{found}. Q and U are swapped, and one has the wrong sign. Mend the maps.")
-    correlation = np.corrcoef(cleaned)[0, 1]
-    if abs(correlation) > _SIGMAS * scatter / 2:
-        e, b = cleaned
-        angle = np.degrees(np.arctan2(2 * e @ b, e @ e - b @ b)) / 4
+    correlation, (e, b) = np.corrcoef(cleaned)[0, 1], cleaned
+    angle = np.degrees(np.arctan2(2 * e @ b, e @ e - b @ b)) / 4
+    if abs(correlation) > max(_SIGMAS * scatter / 2, _CLEAR_CORRELATION) and abs(angle) > limit_deg:
         raise UserError(
             f"The cleaned E and B are correlated ({correlation:.2f}), as if every polarization angle were off by "
             f"{abs(angle):.2g} degrees. That turns E into B. Calibrate the angles, and check that Q and U were "

@@ -1,5 +1,6 @@
 """From a job's settings to the objects of the forward model. Nothing is read or imported before it is needed."""
 
+import importlib.metadata
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,8 +25,10 @@ from hpcsim.bmode.sky.observatory import Observatory
 from hpcsim.bmode.sky.observe import ForwardModel, Term
 from hpcsim.bmode.sky.parts import Effect, Foreground, Noise
 from hpcsim.bmode.sky.sets import SkySet
-from hpcsim.bmode.theory import Theory
+from hpcsim.bmode.theory import Theory, compute_tau_slope, compute_theory
+from hpcsim.engine.arrays import Arrays, cached
 from hpcsim.engine.errors import UserError
+from hpcsim.engine.job import plain
 from hpcsim.engine.parts import blaming
 from hpcsim.engine.streams import stream
 
@@ -34,8 +37,8 @@ MIN_FREQUENCIES = 8  # where moments are nulled: the CMB, five moments, and two 
 
 def _instrument(job: BModeJob) -> Instrument:
     settings = job.instrument
-    if rows := sorted(settings.stored.items(), key=lambda row: (row[1][0], row[0])):
-        return Instrument(tuple(label for label, _ in rows), *np.array([values for _, values in rows]).T)
+    if settings.stored:
+        return Instrument.from_rows(settings.stored)
     table = read_instrument(settings.file.path) if settings.file else mission(settings.name or "echo")
     if unknown := [label for label in settings.drop if label not in table.labels]:
         raise UserError(f"instrument.drop names {unknown[0]!r}. The channels are: {', '.join(table.labels)}.")
@@ -105,6 +108,19 @@ class Assembly:
         )
         self._foregrounds: dict[str, Foreground] = {"random": RandomGalaxy(), "synthetic": RandomGalaxy()}
 
+    def _from_camb(self, name: str, compute: Callable[..., Arrays]) -> Arrays:
+        cosmology, lmax = plain(self.job.cosmology), self.job.sky.lmax
+        key = cosmology | {"lmax": lmax, "camb": importlib.metadata.version("camb")}
+        return cached(name, key, partial(compute, lmax, **cosmology))
+
+    @cached_property
+    def theory(self) -> Theory:
+        return Theory(**self._from_camb("spectra", lambda *a, **k: vars(compute_theory(*a, **k))))
+
+    @cached_property
+    def tau_slope(self) -> np.ndarray:
+        return self._from_camb("tau", lambda *a, **k: {"slope": compute_tau_slope(*a, **k)})["slope"]
+
     @cached_property
     def noise(self) -> Noise:
         part = self.job.parts.get(self.job.simulation.noise)
@@ -169,7 +185,7 @@ class Assembly:
         instrument, lmax, with_e = (
             self.observatory.instrument,
             self.observatory.lmax,
-            self.job.simulation.e_modes,
+            self.job.has_e,
         )
         shape = (len(instrument), count_modes(lmax))
         if self.effects_need_e and not with_e:
@@ -214,21 +230,23 @@ class Assembly:
         """What the simulations take for granted."""
         job, simulation, unused = self.job, self.job.simulation, self.unused_columns
         bands = "a top-hat band" if job.instrument.bandpass else "a single frequency, whatever its bandwidth"
-        effects = (
-            f"only the effects {', '.join(simulation.effects)}"
-            if simulation.effects
-            else "no error of gain or angle"
-        )
-        noise = (
-            f"that of the part {simulation.noise}"
-            if simulation.noise in job.parts
-            else "white and even, as in the table"
-        )
+        noise = f"that of the part {simulation.noise}" if simulation.noise in job.parts else "as in the table"
+        errors = job.errors
+        flaws = [
+            f"The noise is even over the sky, independent between channels and {noise}, within {errors.noise:.0%} "
+            f"in amplitude, with any further 1/f knee up to ell = {errors.ell_knee:g}.",
+            f"Gains are right to {errors.gain:.1%} rms by channel and {errors.common_gain:.1%} in common, and "
+            f"angles to {errors.angle_deg:g} and {errors.common_angle_deg:g} degrees.",
+        ]
+        perfect = [
+            f"The noise is even over the sky and {noise}, within {simulation.noise_scatter:.0%} in amplitude.",
+            f"The lensing power is {job.sky.lensing:g} times the theory's, and tau is {job.cosmology.tau:g}.",
+        ]
+        effects = f", and the effects {', '.join(simulation.effects)}" * bool(simulation.effects)
         return [
             f"The Galaxy is like the training foreground, {simulation.foreground}.",
-            f"Each channel has {bands}, a Gaussian beam, and {effects}.",
-            f"The noise is {noise}, within {simulation.noise_scatter:.0%} in amplitude.",
-            f"The lensing power is {job.sky.lensing:g} times the theory's, and tau is {job.cosmology.tau:g}.",
+            f"Each channel has a Gaussian beam and {bands}{effects}.",
+            *(flaws if job.uses_robust else perfect),
             *self._folder_assumptions(),
             *[f"The table's columns {', '.join(unused)} have no effect."] * bool(unused),
         ]

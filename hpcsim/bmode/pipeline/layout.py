@@ -2,11 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from hpcsim.bmode.galaxy import FAMILY, FAMILY_VERSION
 from hpcsim.bmode.harmonics import count_modes
-from hpcsim.bmode.inference.features import Features
 from hpcsim.bmode.pipeline.settings import BModeJob
 from hpcsim.bmode.sky.observatory import Observatory
 from hpcsim.bmode.sky.observe import BLOCK
@@ -25,7 +22,7 @@ MIN_CHUNKS = 8  # so that a small job still spreads over ranks
 def sky_sets(job: BModeJob) -> dict[str, SkySet]:
     simulation, evaluation, prior = job.simulation, job.evaluation, PRIORS[job.simulation.r_prior]
     per_galaxy = max(simulation.realizations_per_galaxy, repeats_of(prior, simulation.realizations))
-    is_family = job.trains_on_a_family
+    is_family, as_maps = job.trains_on_a_family, simulation.storage == "maps"
 
     def like_training(name: str, size: int, prior: Prior, galaxies: int) -> SkySet:
         return SkySet(
@@ -37,31 +34,40 @@ def sky_sets(job: BModeJob) -> dict[str, SkySet]:
             prior=prior,
             lensing=job.sky.lensing,
             noise_scatter=simulation.noise_scatter,
+            as_maps=as_maps,
         )
 
-    def on_grid(
-        name: str, foregrounds: list[str], draws: int = 1, lensing: float = 1, label: str = ""
-    ) -> SkySet:
+    def on_grid(name: str, foregrounds: list[str], grid: list[float], **own: Any) -> SkySet:
+        usual: dict[str, Any] = {"lensing": job.sky.lensing, "as_maps": as_maps and own.get("flaws") is None}
+        size = evaluation.realizations * len(grid)
         return SkySet(
             name=name,
             seed=job.seed,
-            size=evaluation.realizations * len(evaluation.r),
+            size=size,
             foregrounds=tuple(foregrounds),
-            draws=draws,
-            crossed=name == "evaluation",
-            grid=tuple(evaluation.r),
-            lensing=job.sky.lensing * lensing,
-            label=label,
+            grid=tuple(grid),
+            **usual | own,
         )
 
+    galaxies = max(simulation.realizations // per_galaxy, 10)
     sets = [
-        like_training(
-            "train", simulation.realizations, prior, max(simulation.realizations // per_galaxy, 10)
-        ),
-        on_grid("evaluation", evaluation.foregrounds),
+        like_training("train", simulation.realizations, prior, galaxies),
+        on_grid("evaluation", evaluation.foregrounds, evaluation.r, crossed=True),
     ]
     for number, case in enumerate(evaluation.stress, 1):
-        sets.append(on_grid(f"stress-{number}", [case.foreground], case.draws, case.lensing, case.label))
+        sets.append(
+            on_grid(
+                f"stress-{number}",
+                [case.foreground],
+                case.r or evaluation.r,
+                draws=case.draws,
+                lensing=job.sky.lensing * case.lensing,
+                label=case.label,
+                flaws=case.flaws,
+                has_cmb=case.cmb,
+                bump=case.bump and (case.bump.first, case.bump.last, case.bump.factor),
+            )
+        )
     if count := evaluation.calibration * job.has_robust:
         sets += [
             like_training(f"calibration-{high}", count, flat(high), count) for high in CALIBRATION_LIMITS
@@ -74,7 +80,7 @@ def presets(job: BModeJob, sky_set: SkySet) -> list[str]:
     return [name for name in sky_set.terms if name not in ("random", "synthetic", *job.parts)]
 
 
-def _table(
+def chunked(
     axis: str, length: int, variables: dict[str, Variable], *, step: int = 1, most: int = 10**9
 ) -> Table:
     """Chunks of a multiple of `step` rows, within CHUNK_BYTES and `most` rows where that is possible."""
@@ -82,30 +88,28 @@ def _table(
     return Table(axis, length, max(rows // step, 1) * step, variables)
 
 
-def _skies_table(job: BModeJob, observatory: Observatory, sky_set: SkySet) -> Table:
+def _skies_table(observatory: Observatory, sky_set: SkySet) -> Table:
     variables = {"r": Variable({}, "float64", "1")}
     if not sky_set.crossed:
         variables["foreground_index"] = Variable({}, "int32", "1")
-    if job.simulation.storage == "seeds":
+    if not sky_set.as_maps:
         return Table("realization", sky_set.size, min(sky_set.size, 1_000_000), variables)
     pixel = {"pixel": 12 * observatory.nside**2}
     variables["cmb"] = Variable(pixel, "float32", "uK_CMB")
     variables["noise"] = Variable({"channel": len(observatory.instrument)} | pixel, "float32", "uK_CMB")
-    return _table("realization", sky_set.size, variables, step=BLOCK)
+    return chunked("realization", sky_set.size, variables, step=BLOCK)
 
 
-def _labels(observatory: Observatory, sky_set: SkySet) -> dict[str, Any]:
+def labels_of(observatory: Observatory, sky_set: SkySet) -> dict[str, Any]:
     return {"channel": observatory.instrument.labels} | (
         {"model": sky_set.foregrounds} if sky_set.crossed else {}
     )
 
 
 def _simulation_settings(job: BModeJob, observatory: Observatory, sky_set: SkySet) -> dict[str, Any]:
-    instrument = observatory.instrument
     settings: dict[str, Any] = {"seed": job.seed, "cosmology": recorded(job.cosmology)}
     settings["sky"] = recorded(job.sky, without=set() if presets(job, sky_set) else {"pysm_nside"})
-    channels = zip(*(np.asarray(values).tolist() for values in vars(instrument).values()), strict=True)
-    settings["instrument"] = {label: values for label, *values in channels}
+    settings["instrument"] = observatory.instrument.rows()
     used = {*sky_set.terms, job.simulation.noise, *job.simulation.effects}
     parts = {name: part for name, part in job.parts.items() if name in used}
     settings["parts"] = {name: recorded(part) for name, part in parts.items()}
@@ -120,7 +124,12 @@ def _simulation_settings(job: BModeJob, observatory: Observatory, sky_set: SkySe
             "r": sky_set.grid,
             "foregrounds": sky_set.foregrounds,
         }
-        own |= {} if sky_set.crossed else {"draws": sky_set.draws, "lensing": sky_set.lensing}
+        if not sky_set.crossed:
+            case = next(case for case in job.evaluation.stress if case.label == sky_set.label)
+            own |= recorded(case, without={"foreground", "r"}) | {
+                "draws": sky_set.draws,
+                "lensing": sky_set.lensing,
+            }
         return settings | {"simulation": recorded(job.simulation, without=_OF_TRAINING), sky_set.name: own}
     if sky_set.name == "train":
         return settings | {"simulation": recorded(job.simulation)}
@@ -130,22 +139,22 @@ def _simulation_settings(job: BModeJob, observatory: Observatory, sky_set: SkySe
 
 def simulated_group(job: BModeJob, observatory: Observatory, sky_set: SkySet) -> Group:
     channel, lmax = {"channel": len(observatory.instrument)}, observatory.lmax
-    if job.simulation.storage == "maps":
-        models = {"foreground": Variable(channel | {"pixel": 12 * observatory.nside**2}, "float64", "uK_CMB")}
-    else:
+    models = {}
+    if sky_set.as_maps:
+        models["foreground"] = Variable(channel | {"pixel": 12 * observatory.nside**2}, "float64", "uK_CMB")
+    if job.has_e or not sky_set.as_maps:
         harmonics = Variable(channel | {"mode": count_modes(lmax)}, "float64", "uK_CMB")
-        models = dict.fromkeys(["foreground_alm", *["foreground_e_alm"] * job.simulation.e_modes], harmonics)
-    theory = dict.fromkeys(
-        ["theory", *["theory_e"] * job.simulation.e_modes],
-        Variable({"multipole": lmax - 1}, "float64", "uK_CMB^2"),
-    )
+        models |= dict.fromkeys(["foreground_alm", *["foreground_e_alm"] * job.has_e], harmonics)
+    spectra = Variable({"multipole": lmax - 1}, "float64", "uK_CMB^2")
+    theory = dict.fromkeys(["theory", *["theory_e"] * job.has_e], spectra)
+    by_ell = dict.fromkeys(["window", *["tau_slope"] * job.uses_robust], Variable({}, "float64", "1"))
     tables = [
-        _table("model", sky_set.models, models),
-        _skies_table(job, observatory, sky_set),
-        Table("ell", lmax + 1, lmax + 1, {"window": Variable({}, "float64", "1")}),
+        chunked("model", sky_set.models, models),
+        _skies_table(observatory, sky_set),
+        Table("ell", lmax + 1, lmax + 1, by_ell),
         Table("power", TERMS, TERMS, theory),
     ]
-    labels = _labels(observatory, sky_set) | {"ell": range(lmax + 1), "multipole": range(2, lmax + 1)}
+    labels = labels_of(observatory, sky_set) | {"ell": range(lmax + 1), "multipole": range(2, lmax + 1)}
     return Group(sky_set.name, _simulation_settings(job, observatory, sky_set), tables, labels)
 
 
@@ -171,9 +180,6 @@ def _reduced_variables(job: BModeJob, observatory: Observatory, sky_set: SkySet)
     }
     if sky_set.name == "train":
         variables["split"] = Variable({}, "int8", "0 training, 1 validation, 2 test")
-    if job.has_robust:
-        for name, axes in Features(observatory).axes.items():
-            variables[name] = Variable(model | axes, "float32", "logarithm")
     return variables
 
 
@@ -182,10 +188,10 @@ def reduced_group(job: BModeJob, observatory: Observatory, sky_set: SkySet) -> G
     settings = {"mask": recorded(job.mask)}
     settings["ilc"] = recorded(job.ilc, without=set() if "needlet" in methods else {"needlet_bias"})
     settings["ilc"]["methods"] = methods
-    step = _skies_table(job, observatory, sky_set).chunk if job.simulation.storage == "maps" else BLOCK
+    step = _skies_table(observatory, sky_set).chunk if sky_set.as_maps else BLOCK
     cost = count_modes(observatory.lmax) * (sky_set.models if sky_set.crossed else 1) * (1 + len(methods))
     variables = _reduced_variables(job, observatory, sky_set)
-    table = _table("realization", sky_set.size, variables, step=step, most=MODES_PER_TASK // cost)
+    table = chunked("realization", sky_set.size, variables, step=step, most=MODES_PER_TASK // cost)
     return Group(
-        sky_set.name, settings, [table], _labels(observatory, sky_set) | {"ell": observatory.ell.tolist()}
+        sky_set.name, settings, [table], labels_of(observatory, sky_set) | {"ell": observatory.ell.tolist()}
     )

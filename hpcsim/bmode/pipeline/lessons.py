@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from hpcsim.bmode.inference.estimators import Read, paper_input, paper_network, robust_network
+from hpcsim.bmode.inference.cleaning.separation import Separated
+from hpcsim.bmode.inference.paper import Read, paper_input, paper_network
+from hpcsim.bmode.inference.robust import learner, skies_at_once
 from hpcsim.bmode.pipeline.settings import BModeJob
 from hpcsim.bmode.sky.observatory import Observatory
-from hpcsim.bmode.sky.priors import PRIORS
 from hpcsim.bmode.sky.sets import TRAIN, VALIDATION
 from hpcsim.engine.streams import stream
 from hpcsim.engine.study import Reader
@@ -60,22 +61,25 @@ def robust_lesson(job: BModeJob, observatory: Observatory, reduced: Reader) -> L
         max_epochs=min(settings.epochs, job.training.max_epochs),
         seed=_seed("robust", job),
         anneal=True,
-        max_gradient_norm=5.0,
-        **settings.model_dump(exclude={"epochs", "width"}),
+        square_decay=0.99,
+        max_gradient_norm=0.3,
+        **settings.model_dump(exclude={"epochs", "width", "skies"}),
     )
-    network = robust_network(observatory, settings.width, PRIORS[job.simulation.r_prior])
+    network = learner(observatory, settings.width, job.sky.lensing)
 
-    def to_scale(read: Read) -> list[np.ndarray]:
-        return [read("summary"), np.log(read("cl_true")), read("checks")]
+    def pieces(names: Sequence[str], *, is_validation: bool) -> Iterator[list[np.ndarray]]:
+        for rows in reduced.spans("robust", "split"):
+            chosen = (reduced.read("robust", "split", rows) == VALIDATION) == is_validation
+            yield [reduced.read("robust", name, rows)[chosen] for name in names]
 
-    def arguments(read: Read) -> list[np.ndarray]:
-        return [read("spectra"), read("summary"), np.log(read("cl_true")), read("r")]
-
-    summary, targets, checks = statistics(_pieces(reduced, to_scale, TRAIN))
-    network.summary.fit(summary)
-    network.targets.fit(targets)
+    (checks,) = statistics(pieces(["checks"], is_validation=False))
     margin = CHECK_MARGIN * (checks.high - checks.low)
     network.lowest.copy_(torch.from_numpy(checks.low - margin))
     network.highest.copy_(torch.from_numpy(checks.high + margin))
-    train, validation = (partial(_pieces, reduced, arguments, split) for split in (TRAIN, VALIDATION))
-    return Lesson(network=network, loss=network.loss, train=train, validation=validation, schedule=schedule)
+    train, validation = (
+        partial(pieces, [*Separated._fields, "cmb"], is_validation=flag) for flag in (False, True)
+    )
+    at_once = skies_at_once(observatory.lmax)
+    return Lesson(
+        network=network, loss=network, train=train, validation=validation, schedule=schedule, at_once=at_once
+    )

@@ -6,9 +6,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, Valida
 
 from hpcsim.bmode.instrument import MISSIONS
 from hpcsim.bmode.sky import pysm
+from hpcsim.bmode.sky.effects import Calibration
+from hpcsim.bmode.sky.flaws import Flaws
 from hpcsim.bmode.sky.footprint import MIN_SKY_FRACTION
 from hpcsim.bmode.sky.foregrounds import MAX_DRAWS
-from hpcsim.bmode.theory import R_MAX
+from hpcsim.bmode.theory import R_LIMIT, R_MAX
 from hpcsim.bmode.transforms import highest_multipole
 from hpcsim.bmode.windows import gaussian_beam
 from hpcsim.engine.job import InputFile, Job, Settings, Storage
@@ -140,32 +142,120 @@ class Simulation(Settings):
         return self
 
 
+class Errors(Settings):
+    """What is not known of the instrument. robust learns from skies with such errors, and allows for them."""
+
+    noise: float = Field(default=0.3, ge=0, le=0.7)
+    ell_knee: float = Field(default=30.0, ge=0, le=200)
+    alpha_knee: Annotated[list[Annotated[float, Field(ge=0.5, le=4)]], AfterValidator(sorted)] = Field(
+        default=[1.0, 3.0], min_length=2, max_length=2
+    )
+    gain: float = Field(default=0.005, ge=0, le=0.03)
+    common_gain: float = Field(default=0.01, ge=0, le=0.1)
+    angle_deg: float = Field(default=0.1, ge=0, le=2)
+    common_angle_deg: float = Field(default=0.5, ge=0, le=3)
+
+    @property
+    def calibration(self) -> Calibration:
+        return Calibration(
+            gain_rms=self.gain,
+            common_gain_rms=self.common_gain,
+            angle_rms_deg=self.angle_deg,
+            common_angle_rms_deg=self.common_angle_deg,
+        )
+
+    @property
+    def flaws(self) -> Flaws:
+        low, high = self.alpha_knee
+        return Flaws(
+            is_family=True,
+            depth_error=self.noise,
+            ell_knee=self.ell_knee,
+            alpha_knee=(low, high),
+            calibration=self.calibration,
+        )
+
+
+class PriorSettings(Settings):
+    """No network depends on them. tau's centre is cosmology.tau, and its width is that of Planck 2018."""
+
+    r_max: float = Field(default=R_MAX, ge=0.001, le=R_LIMIT)
+    tau_sigma: float = Field(default=0.0071, ge=0, le=0.02)
+
+
+class Bump(Settings):
+    first: int = Field(ge=2)
+    last: int = Field(ge=2)
+    factor: float = Field(ge=0, le=100)
+
+
+Grid = Annotated[list[Annotated[float, Field(ge=0, le=R_MAX)]], Distinct, Field(min_length=1, max_length=16)]
+
+
 class Stress(Settings):
-    """A further test case, at each of the evaluation's values of r."""
+    """A further test case, at each of its own values of r or else the evaluation's."""
 
     foreground: OneSky
     draws: int = Field(default=1, ge=1, le=MAX_DRAWS)
-    lensing: float = Field(default=1.0, gt=0, le=10)  # times the training value
+    lensing: float = Field(default=1.0, ge=0, le=10)  # times the training value
+    r: Grid | None = None
+    cmb: bool = True
+    bump: Bump | None = None
+    noise: float = Field(default=1.0, ge=0.1, le=10)
+    ell_knee: float = Field(default=0.0, ge=0, le=200)
+    gain: float = Field(default=0.0, ge=0, le=0.1)
+    angle_deg: float = Field(default=0.0, ge=0, le=10)
+    common_angle_deg: float = Field(default=0.0, ge=-10, le=10)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not self.cmb and self.r != [0]:
+            raise ValueError("a sky with no CMB has no tensor modes: give it r = [0.0]")
+        if self.bump and self.bump.last < self.bump.first:
+            raise ValueError("bump.last should not be below bump.first")
+        return self
+
+    @property
+    def flaws(self) -> Flaws | None:
+        errors = Calibration(
+            gain_rms=self.gain, angle_rms_deg=self.angle_deg, common_angle_deg=self.common_angle_deg
+        )
+        flaws = Flaws(
+            depth=self.noise, ell_knee=self.ell_knee, calibration=None if errors == Calibration() else errors
+        )
+        return None if flaws == Flaws() else flaws
 
     @property
     def label(self) -> str:
-        draws = f" ({self.draws} draws)" if self.draws > 1 else ""
-        return self.foreground + draws + (f" (lensing x{self.lensing:g})" if self.lensing != 1 else "")
+        bump = self.bump
+        notes = [
+            f"{self.draws} draws" * (self.draws > 1),
+            f"lensing x{self.lensing:g}" * (self.lensing != 1),
+            "no CMB" * (not self.cmb),
+            f"ell {bump.first}-{bump.last} x{bump.factor:g}" if bump else "",
+            f"noise x{self.noise:g}" * (self.noise != 1),
+            f"knee {self.ell_knee:g}" * bool(self.ell_knee),
+            f"gains {100 * self.gain:g}%" * bool(self.gain),
+            f"angles {self.angle_deg:g} deg" * bool(self.angle_deg),
+            f"common angle {self.common_angle_deg:g} deg" * bool(self.common_angle_deg),
+        ]
+        return self.foreground + "".join(f" ({note})" for note in notes if note)
 
 
 class Evaluation(Settings):
     realizations: int = Field(default=200, ge=2, le=1_000_000)
     foregrounds: Annotated[list[OneSky], Distinct] = Field(default=["synthetic"], min_length=1, max_length=16)
-    r: Annotated[list[Annotated[float, Field(ge=0, le=R_MAX)]], Distinct] = Field(
-        default=[0.01, 0.005, 0.001, 0.0], min_length=1, max_length=16
-    )
+    r: Grid = [0.01, 0.005, 0.001, 0.0]
     calibration: int = Field(default=0, ge=0, le=1_000_000)
-    stress: Annotated[list[Stress], Distinct] = []
+    stress: list[Stress] = []
 
     @model_validator(mode="after")
     def _cases_differ(self) -> Self:
-        if same := [case.label for case in self.stress if case.label in self.foregrounds]:
-            raise ValueError(f"the stress case {same[0]} is in foregrounds already: give it draws or lensing")
+        labels = [*self.foregrounds, *(case.label for case in self.stress)]
+        if same := [label for index, label in enumerate(labels) if label in labels[:index]]:
+            raise ValueError(
+                f"the stress case {same[0]} is there already: give it draws, lensing or another change"
+            )
         return self
 
 
@@ -183,11 +273,12 @@ class PaperTraining(Settings):
 
 
 class RobustTraining(Settings):
-    learning_rate: float = Field(default=0.002, gt=0, le=1)
-    batch_size: int = Field(default=512, ge=1)
-    epochs: int = Field(default=28, ge=1)
+    skies: int = Field(default=20_000, ge=1000)  # the most that it takes of simulation.realizations
+    learning_rate: float = Field(default=0.004, gt=0, le=1)
+    batch_size: int = Field(default=16, ge=1)
+    epochs: int = Field(default=5, ge=1)
     width: int = Field(default=128, ge=8, le=4096)
-    weight_decay: float = Field(default=0.6, ge=0, le=10)
+    weight_decay: float = Field(default=0.01, ge=0, le=10)
 
 
 class Training(Settings):
@@ -210,6 +301,24 @@ class BModeJob(Job):
     evaluation: Evaluation = Evaluation()
     ilc: Ilc = Ilc()
     training: Training = Training()
+    errors: Errors = Errors()
+    priors: PriorSettings = PriorSettings()
+    _is_retired: bool = PrivateAttr(default=False)
+
+    def with_retired_robust(self) -> Self:
+        """For a stored run whose robust is that of 0.1.0: its work opens, and that network is not used."""
+        job = self.model_copy()
+        job._is_retired = True
+        return job
+
+    @property
+    def uses_robust(self) -> bool:
+        return self.has_robust and not self._is_retired
+
+    @property
+    def has_e(self) -> bool:
+        turned = any(case.angle_deg or case.common_angle_deg for case in self.evaluation.stress)
+        return self.simulation.e_modes or self.uses_robust or turned
 
     @property
     def has_robust(self) -> bool:
@@ -244,6 +353,13 @@ class BModeJob(Job):
             [*"+".join(skies).split("+"), *others],
             "a foreground, simulation.noise or simulation.effects",
         )
+        return self
+
+    @model_validator(mode="after")
+    def _test_cases_lie_within_the_run(self) -> Self:
+        cases = self.evaluation.stress
+        if any(case.bump and case.bump.last > self.sky.lmax for case in cases):
+            raise ValueError(f"a stress case has a bump beyond sky.lmax = {self.sky.lmax}")
         return self
 
     @model_validator(mode="after")

@@ -5,13 +5,12 @@ from itertools import islice
 
 import numpy as np
 
-from hpcsim.bmode.harmonics import Modes
+from hpcsim.bmode.harmonics import LMIN, Modes
 from hpcsim.bmode.inference.reduction import Reducer
 from hpcsim.bmode.pipeline.assembly import Assembly
 from hpcsim.bmode.pipeline.stored import Batch, Skies
 from hpcsim.bmode.sky.observe import ForwardModel, blocks
 from hpcsim.bmode.sky.sets import SkySet
-from hpcsim.bmode.theory import Theory
 from hpcsim.bmode.transforms import Transform
 from hpcsim.engine.arrays import Arrays
 from hpcsim.engine.errors import UserError
@@ -28,16 +27,17 @@ def _maps(model: ForwardModel, sphere: Transform, rows: range, r: np.ndarray) ->
     return {"cmb": cmb, "noise": noise}
 
 
-def simulate_rows(assembly: Assembly, sky_set: SkySet, theory: Theory, axis: str, rows: range) -> Arrays:
-    observatory, as_maps = assembly.observatory, assembly.job.simulation.storage == "maps"
+def simulate_rows(assembly: Assembly, sky_set: SkySet, axis: str, rows: range) -> Arrays:
+    observatory, as_maps, theory = assembly.observatory, sky_set.as_maps, assembly.theory
     if axis == "ell":
-        return {"window": observatory.window}
+        slope = {"tau_slope": np.pad(assembly.tau_slope, (LMIN, 0))} if assembly.job.uses_robust else {}
+        return {"window": observatory.window} | slope
     if axis == "power":
         return {"theory": theory.terms} | ({} if theory.e_terms is None else {"theory_e": theory.e_terms})
     if axis == "realization" and not as_maps:
         return {"r": sky_set.r(rows), "foreground_index": sky_set.foreground_index(rows)}
     model = assembly.forward_model(
-        sky_set, theory, observatory.window, with_e=assembly.job.simulation.e_modes
+        sky_set, theory, observatory.window, with_e=assembly.job.has_e and axis == "model"
     )
     if axis == "realization":
         r = sky_set.r(rows)
@@ -51,9 +51,8 @@ def simulate_rows(assembly: Assembly, sky_set: SkySet, theory: Theory, axis: str
         raise UserError(
             f"A draw of {' or '.join(sky_set.foregrounds)} holds NaN or infinite values. Mend the part."
         )
-    if as_maps:
-        return {"foreground": observatory.sphere.synthesize(b)}
-    return {"foreground_alm": b} | ({} if e is None else {"foreground_e_alm": e})
+    maps = {"foreground": observatory.sphere.synthesize(b)} if as_maps else {}
+    return maps | {"foreground_alm": b} | ({} if e is None else {"foreground_e_alm": e})
 
 
 def _joined(join: Callable[..., np.ndarray], parts: Sequence[Arrays], axis: int = 0) -> Arrays:

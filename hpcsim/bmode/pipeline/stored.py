@@ -27,7 +27,7 @@ class Batch:
 class Skies:
     def __init__(self, assembly: Assembly, sky_set: SkySet, sims: Reader, *, with_e: bool) -> None:
         self.observatory, self.set, self._sims = assembly.observatory, sky_set, sims
-        self.are_maps = assembly.job.simulation.storage == "maps"
+        self.are_maps = sky_set.as_maps
         theory = Theory(self.read("theory"), self.read("theory_e") if with_e else None)
         self.model = assembly.forward_model(sky_set, theory, self.read("window"), with_e=with_e)
 

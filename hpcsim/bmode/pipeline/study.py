@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.metadata
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,13 +14,11 @@ import numpy as np
 from hpcsim.bmode.inference.reduction import Reducer
 from hpcsim.bmode.pipeline import layout
 from hpcsim.bmode.pipeline.assembly import Assembly
+from hpcsim.bmode.pipeline.robust import RobustStages
 from hpcsim.bmode.pipeline.settings import BModeJob
 from hpcsim.bmode.pipeline.stages import reduce_rows, simulate_rows
 from hpcsim.bmode.pipeline.stored import Skies
-from hpcsim.bmode.sky.priors import PRIORS
 from hpcsim.bmode.sky.pysm import peak_bytes
-from hpcsim.bmode.theory import Theory, compute_theory
-from hpcsim.engine.arrays import cached
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import did_you_mean, plain, recorded
 from hpcsim.engine.study import Group, Reader, Results, Study
@@ -44,19 +44,19 @@ class BModeStudy(Study):
         self._reducers: dict[str, Reducer] = {}
 
     @staticmethod
-    def as_stored(job: BModeJob, record: Mapping[str, Any]) -> BModeJob:
-        """Format 1 read tables by other rules. Its record holds the channels that it found."""
-        if record.get("format_version") != 1 or job.instrument.file is None:
-            return job
-        prefix = "instrument."
-        channels = {key.removeprefix(prefix): row for key, row in record.items() if key.startswith(prefix)}
-        return job.model_copy(update={"instrument": job.instrument.as_stored(channels)})
+    def as_stored(job: BModeJob, record: Callable[[str], Mapping[str, Any]]) -> BModeJob:
+        if (sims := record("sims/train")).get("format_version") == 1 and job.instrument.file:
+            prefix = (
+                "instrument."  # format 1 read tables by other rules, and recorded the channels that it found
+            )
+            channels = {key.removeprefix(prefix): row for key, row in sims.items() if key.startswith(prefix)}
+            job = job.model_copy(update={"instrument": job.instrument.as_stored(channels)})
+        trained = record("models/robust")
+        return job.with_retired_robust() if trained and "method" not in trained else job
 
     @cached_property
-    def theory(self) -> Theory:
-        cosmology, lmax = plain(self.job.cosmology), self.job.sky.lmax
-        key = cosmology | {"lmax": lmax, "camb": importlib.metadata.version("camb")}
-        return Theory(**cached("spectra", key, lambda: vars(compute_theory(lmax, **cosmology))))
+    def _robust(self) -> RobustStages:
+        return RobustStages(self.assembly, self.sets)
 
     def check_files(self) -> None:
         if self.job.mask.file:
@@ -82,30 +82,37 @@ class BModeStudy(Study):
                 checksums |= {
                     prefix + k: v for k, v in read(self.observatory.instrument, self.job.sky.lmax).items()
                 }
-        _ = self.theory
+        _ = self.assembly.theory, self.job.uses_robust and self.assembly.tau_slope
         return checksums
 
     def simulated(self) -> list[Group]:
         return [layout.simulated_group(self.job, self.observatory, sky_set) for sky_set in self.sets.values()]
 
     def simulate(self, group: str, axis: str, rows: range) -> dict[str, np.ndarray]:
-        return simulate_rows(self.assembly, self.sets[group], self.theory, axis, rows)
+        return simulate_rows(self.assembly, self.sets[group], axis, rows)
 
     def skies(self, group: str, sims: Reader, *, with_e: bool = False) -> Skies:
         if group not in self.sets:
             raise UserError(f"The run has no group {group!r}. {did_you_mean(group, list(self.sets))}")
-        return Skies(self.assembly, self.sets[group], sims, with_e=with_e or self.assembly.effects_need_e)
+        sky_set = (
+            replace(self.sets[group], as_maps=False) if with_e else self.sets[group]
+        )  # maps hold B alone
+        return Skies(
+            self.assembly, sky_set, sims, with_e=with_e or sky_set.needs_e or self.assembly.effects_need_e
+        )
 
     def reduced(self) -> list[Group]:
-        return [layout.reduced_group(self.job, self.observatory, sky_set) for sky_set in self.sets.values()]
+        groups = [layout.reduced_group(self.job, self.observatory, sky_set) for sky_set in self.sets.values()]
+        return [*groups, self._robust.samples_group()] if self.job.uses_robust else groups
 
     def reduce(self, group: str, axis: str, rows: range, sims: Reader) -> dict[str, np.ndarray]:
+        if group == "robust":
+            return self._robust.samples(rows, sims)
         skies = self.skies(group, sims)
         if group not in self._reducers:
             self._reducers[group] = Reducer(
                 self.observatory,
                 skies.model.window,
-                with_features=self.job.has_robust,
                 methods=layout.further_ilcs(self.job, skies.set),
                 needlet_bias=self.job.ilc.needlet_bias,
             )
@@ -113,16 +120,24 @@ class BModeStudy(Study):
 
     def task_name(self, group: str, axis: str) -> str:
         # The dashboard shows the first twelve letters.
-        return f"{'training' if group == 'train' else group.partition('-')[0]}-skies-ilc"
+        name = {"train": "training", "robust": "robust-training"}.get(group, group.partition("-")[0])
+        return f"{name}-skies-{'ilc' if axis == 'realization' else 'robust'}"
+
+    def scored(self) -> list[Group]:
+        return self._robust.scored_groups() if self.job.uses_robust else []
+
+    def score(self, group: str, axis: str, rows: range, results: Results) -> dict[str, np.ndarray]:
+        return self._robust.scores(group, rows, results)
 
     def models(self) -> dict[str, dict[str, Any]]:
         training = self.job.training
         own = {
             "paper": recorded(training.paper) | {"max_epochs": training.max_epochs},
-            "robust": recorded(training.robust)
-            | {"epochs": min(training.robust.epochs, training.max_epochs)},
+            "robust": recorded(training.robust, without={"skies"})
+            | {"epochs": min(training.robust.epochs, training.max_epochs), "mask": recorded(self.job.mask)},
         }
-        return {name: own[name] | {"training.seed": training.seed} for name in training.estimators}
+        names = [name for name in training.estimators if name == "paper" or self.job.uses_robust]
+        return {name: own[name] | {"training.seed": training.seed} for name in names}
 
     def lesson(self, model: str, reduced: Reader) -> Lesson:
         from hpcsim.bmode.pipeline.lessons import paper_lesson, robust_lesson
@@ -130,21 +145,20 @@ class BModeStudy(Study):
         return (paper_lesson if model == "paper" else robust_lesson)(self.job, self.observatory, reduced)
 
     def context(self, model: str, sims: Reader) -> Context:
-        """The mask and the ranges of the checks are among the weights."""
-        job, instrument = self.job, self.observatory.instrument
-        arrays = {
-            f"instrument.{name}": values for name, values in vars(instrument).items() if name != "labels"
-        }
+        job, observatory = self.job, self.observatory
         notes = {
-            "labels": list(instrument.labels),
+            "channels": observatory.instrument.rows(),
             "dropped": job.instrument.drop,
             "resolution": job.sky.model_dump(include={"nside", "lmax", "beam_fwhm_deg"}),
-            "is_masked": self.observatory.is_masked,
             "lensing": job.sky.lensing,
-            "prior": PRIORS[job.simulation.r_prior].description,
+            "tau": job.cosmology.tau,
+            "errors": plain(job.errors),
+            "priors": plain(job.priors),
             "assumptions": self.assembly.assumptions,
         }
-        return Context(arrays | {name: sims.read("train", name) for name in ("window", "theory")}, notes)
+        names = ["window", "theory", *["tau_slope"] * (model == "robust")]
+        mask = {"mask": observatory.mask_weights} if observatory.is_masked else {}
+        return Context({name: sims.read("train", name) for name in names} | mask, notes)
 
     def report(self, results: Results) -> Page:
         from hpcsim.bmode.report.assessment import Assessment
@@ -161,7 +175,7 @@ class BModeStudy(Study):
         """The name and content of each channel's file."""
         from hpcsim.bmode.io.export import channel_files
 
-        skies = self.skies(group, sims, with_e=self.job.simulation.e_modes)
+        skies = self.skies(group, sims, with_e=self.job.has_e)
         names, size = skies.set.foregrounds, skies.set.size
         if foreground is not None and foreground not in names:
             raise UserError(
@@ -183,11 +197,26 @@ class BModeStudy(Study):
             sky, self.observatory.instrument, 2 * self.job.sky.nside if nside is None else nside, cards
         )
 
-    def model_for(self, instrument: str | None) -> str:
+    def model_for(self, instrument: str | None, folder: Path) -> str:
         if instrument is not None:
             raise UserError("--instrument is for 21-cm spectra. Maps take --manifest.")
         if not self.job.has_robust:
             raise UserError(f"This run has no estimator robust, and {_ONLY_ROBUST}")
+        if not self.job.uses_robust:
+            command = [
+                "hpcsim",
+                "run",
+                f"{folder}/job.toml",
+                "--out",
+                str(folder),
+                "--redo",
+                "--set",
+                "training.robust={}",
+            ]
+            raise UserError(
+                "This run's robust is that of hpcsim 0.1.0, which reports what it was trained to expect. "
+                f"Train today's, which keeps the simulations and paper: {shlex.join(command)}"
+            )
         return "robust"
 
     @staticmethod

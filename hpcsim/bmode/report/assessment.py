@@ -1,14 +1,15 @@
 """Every estimator on every test case of a finished run."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from hpcsim.bmode.inference.estimators import ESTIMATORS, Estimate, Read, Robust
-from hpcsim.bmode.report.scores import score
+from hpcsim.bmode.inference.paper import Paper, Read
+from hpcsim.bmode.report.scores import Estimate, score, score_bands, score_fits
 from hpcsim.bmode.sky.observatory import Observatory
 from hpcsim.bmode.sky.sets import CALIBRATION_LIMITS, SkySet
 from hpcsim.bmode.theory import Theory
@@ -29,6 +30,10 @@ class Case:
     scores: dict[str, dict[str, float]]
 
 
+def _part(read: Read, where: Any, name: str) -> np.ndarray:
+    return read(name)[where]
+
+
 class Assessment:
     def __init__(
         self,
@@ -41,9 +46,9 @@ class Assessment:
         """`methods` are the ILCs that the test grid has beside the pixel ILC."""
         self.observatory, self.sets, self.results, self._methods = observatory, sets, results, methods
         self.theory = Theory(results.sims.read("train", "theory"))
-        names = [name for name in ("robust", "paper") if name in estimators]
-        self.networks = {name: ESTIMATORS[name](observatory, results.model(name)) for name in names}
-        self.best = names[0]
+        self.networks = [name for name in ("robust", "paper") if name in estimators]
+        self.best = self.networks[0]
+        self._paper = Paper(observatory, results.model("paper")) if "paper" in estimators else None
 
     def _estimates(self, sky_set: SkySet, read: Read, theory: np.ndarray) -> dict[str, Estimate]:
         ilc = read("cl_ilc")
@@ -56,22 +61,32 @@ class Assessment:
             estimates[f"ilc-{method}"] = Estimate(read(f"cl_{method}"))
             if method != "needlet":
                 estimates[f"ilc-{method}-debiased"] = Estimate(read(f"cl_{method}") - read(f"noise_{method}"))
-        return estimates | {name: network(read) for name, network in reversed(self.networks.items())}
+        return estimates | ({"paper": Estimate(*self._paper(read))} if self._paper else {})
 
     def _cases(self, sky_set: SkySet) -> Iterator[Case]:
-        stored = cache(partial(self.results.reduced.read, sky_set.name))
+        stored, scored = (
+            cache(partial(store.read, sky_set.name)) for store in (self.results.reduced, self.results.scored)
+        )
         for model, label in enumerate(sky_set.foregrounds if sky_set.crossed else [sky_set.label]):
             for r in sky_set.grid:
                 rows = np.flatnonzero(stored("r") == r)
-                where = (rows, model) if sky_set.crossed else rows
-                read: Read = lambda name: stored(name)[where]  # noqa: B023, E731 (used within this turn)
-                theory, truth = self.theory.spectrum(r, lensing=sky_set.lensing), stored("cl_true")[rows]
+                read, found = (
+                    partial(_part, arrays, (rows, model) if sky_set.crossed else rows)
+                    for arrays in (stored, scored)
+                )
+                theory, truth = sky_set.spectrum(self.theory, r), stored("cl_true")[rows]
                 estimates = self._estimates(sky_set, read, theory)
-                scores = {name: score(estimate, truth, theory, r) for name, estimate in estimates.items()}
-                if isinstance(robust := self.networks.get("robust"), Robust):
-                    scores["robust"]["refused"] = float(robust.range.is_refused(read("checks")).mean())
-                kept = {name: replace(estimate, posterior=None) for name, estimate in estimates.items()}
-                yield Case(label, r, not sky_set.crossed, theory, truth, kept, scores)
+                if "robust" in self.networks:
+                    cl, sigma = found("cl"), found("cl_sigma")
+                    estimates["robust"] = Estimate(cl, (cl - sigma, cl + sigma))
+                scores = {name: score(estimate, truth, theory) for name, estimate in estimates.items()}
+                if "robust" in self.networks:
+                    scores["robust"] |= score_bands(found("bandpowers"), found("bandpower_sigma"), truth)
+                    scores["robust"] |= score_fits(
+                        found, r, None if sky_set.bump else sky_set.lensing * sky_set.has_cmb
+                    )
+                    scores["robust"]["refused"] = float(found("refused").mean())
+                yield Case(label, r, not sky_set.crossed, theory, truth, estimates, scores)
 
     @cached_property
     def cases(self) -> list[Case]:
@@ -80,14 +95,12 @@ class Assessment:
     @cached_property
     def ranks(self) -> dict[float, np.ndarray]:
         """The rank of the true r in its posterior, on fresh skies with r flat up to each limit."""
-        ranks = {}
-        for limit in CALIBRATION_LIMITS:
-            if (group := f"calibration-{limit}") in self.sets:
-                read = partial(self.results.reduced.read, group)
-                posterior = self.networks["robust"](read).posterior
-                assert posterior
-                ranks[limit] = posterior.rank(read("r"), limit=limit)
-        return ranks
+        groups = {limit: f"calibration-{limit}" for limit in CALIBRATION_LIMITS}
+        return {
+            limit: self.results.scored.read(group, "r_rank")
+            for limit, group in groups.items()
+            if group in self.sets
+        }
 
     @cached_property
     def rank_p_values(self) -> dict[float, float]:

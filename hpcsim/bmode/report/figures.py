@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from hpcsim.bmode.inference.estimators import Estimate
 from hpcsim.bmode.report.assessment import Case
 from hpcsim.bmode.report.scores import cosmic_variance
 from hpcsim.bmode.theory import Theory
@@ -33,6 +32,13 @@ def log_y(axis: Axes) -> None:
     axis.set_yscale("log")
     axis.yaxis.set_major_formatter("{x:g}")  # plain text is much quicker to draw than formulas
     axis.yaxis.set_minor_formatter(LogFormatter())
+
+
+def signed_log_y(axis: Axes) -> None:
+    """Linear up to five times the power of lensing."""
+    axis.set_yscale("symlog", linthresh=1e-5, linscale=1.5)
+    axis.yaxis.set_major_formatter("{x:g}")
+    axis.autoscale(axis="y")
 
 
 def theory_spectra(ell: np.ndarray, theory: Theory, grid: Sequence[float], lensing: float) -> Figure:
@@ -62,18 +68,17 @@ def losses(models: Mapping[str, Model]) -> Figure:
     return figure
 
 
-def single_skies(
-    ell: np.ndarray, r: np.ndarray, truth: np.ndarray, ilc: np.ndarray, estimate: Estimate, name: str
-) -> Figure:
+def single_skies(ell: np.ndarray, skies: Sequence[tuple[Case, int]], name: str) -> Figure:
     figure, axes = panels(3, 3, height=2.2, sharex=True, sharey=True)
-    assert estimate.interval
-    for sky, axis in enumerate(axes.flat[: len(r)]):
-        axis.plot(ell, ilc[sky], color=colour(2), lw=1, label="ILC")
-        axis.plot(ell, truth[sky], color="black", lw=1, label="true")
+    for (case, sky), axis in zip(skies, axes.flat, strict=False):
+        estimate = case.estimates[name]
+        assert estimate.interval
+        axis.plot(ell, case.estimates["ilc"].cl[sky], color=colour(2), lw=1, label="ILC")
+        axis.plot(ell, case.truth[sky], color="black", lw=1, label="true")
         axis.plot(ell, estimate.cl[sky], color=colour(1), lw=1.2, label=name)
         axis.fill_between(ell, *(end[sky] for end in estimate.interval), color=colour(1), alpha=0.25, lw=0)
-        axis.set_title(f"r = {r[sky]:.2g}", fontsize=10)
-    log_y(axes[0, 0])
+        axis.set_title(f"r = {case.r:.2g}", fontsize=10)
+    signed_log_y(axes[0, 0])
     axes[0, 0].legend(fontsize=8)
     axes[1, 0].set_ylabel(CL)
     axes[2, 1].set_xlabel(ELL)
@@ -131,14 +136,13 @@ def sky_maps(maps: Mapping[str, np.ndarray], *, own_scale: int = 0) -> Figure:
     from healpy.projector import MollweideProj
 
     columns = min(len(maps), 3)
-    figure, axes = panels(-(-len(maps) // columns), columns, height=2.2 if columns > 1 else 4)
+    figure, axes = panels(-(-len(maps) // columns), columns, height=6.6 / columns)
     shared = np.nanmax(abs(np.array(list(maps.values())[own_scale:])))
     for index, (axis, (title, values)) in enumerate(zip(axes.flat, maps.items(), strict=False)):
         picture = MollweideProj(xsize=400).projmap(values, partial(vec2pix, npix2nside(len(values))))
         limit = np.nanpercentile(abs(values), 98) if index < own_scale else shared
-        image = axis.imshow(
-            np.ma.masked_invalid(picture), origin="lower", cmap="RdBu_r", vmin=-limit, vmax=limit
-        )
+        look = {"cmap": "RdBu_r", "vmin": -limit} if np.nanmin(values) < 0 else {"cmap": "viridis", "vmin": 0}
+        image = axis.imshow(np.ma.masked_invalid(picture), origin="lower", vmax=limit, **look)
         axis.set_title(title, fontsize=10)
         axis.set_axis_off()
         figure.colorbar(image, ax=axis, orientation="horizontal", fraction=0.05, pad=0.04)

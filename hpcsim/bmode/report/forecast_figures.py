@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import xarray as xr
 from matplotlib.figure import Figure
 
-from hpcsim.bmode.inference.posterior import cell_centres, cell_edges
 from hpcsim.bmode.report.assessment import Case
-from hpcsim.bmode.report.figures import CL, ELL, log_y, panels
+from hpcsim.bmode.report.figures import CL, ELL, panels, signed_log_y
 from hpcsim.bmode.report.scores import cosmic_variance
 from hpcsim.engine.report.intervals import is_covered
 from hpcsim.engine.report.look import colour
@@ -58,31 +58,37 @@ def rank_histograms(ranks: Mapping[float, np.ndarray], p_values: Mapping[float, 
     return figure
 
 
-def measured_spectrum(
-    ell: np.ndarray, spectra: Mapping[str, np.ndarray], theory: Mapping[str, np.ndarray]
-) -> Figure:
+def measured_spectrum(result: xr.Dataset, bands: Mapping[str, np.ndarray]) -> Figure:
     figure, ((axis,),) = panels(1, 1, height=3.8)
-    ilc = spectra["cl_ilc"]
-    axis.plot(ell, np.where(ilc > 0, ilc, np.nan), "--", color=colour(2), lw=1, label="ILC, with its noise")
-    for (label, cl), shade in zip(theory.items(), ("black", "0.6"), strict=True):
-        axis.plot(ell, cl, color=shade, lw=1, label=label)
-    axis.vlines(ell, spectra["cl_lo68"], spectra["cl_hi68"], color=colour(1), lw=1)
-    axis.plot(ell, spectra["cl"], ".", color=colour(1), label="robust, with 68% intervals")
-    log_y(axis)
+    ell = result.ell.values
+    axis.axhline(0, color="0.85", lw=0.8)
+    axis.plot(ell, result.cl_ilc, "--", color=colour(2), lw=1, label="ILC, with its noise")
+    axis.plot(ell, result.cl_theory, color="black", lw=1, label="fitted lensing and tensors")
+    axis.plot(ell, result.cl_lensing, ":", color="0.4", lw=1, label="the theory's lensing alone")
+    axis.vlines(ell, result.cl_lo68, result.cl_hi68, color=colour(0), lw=0.8, alpha=0.5)
+    axis.plot(ell, result.cl, ".", color=colour(0), ms=4, alpha=0.6, label="each multipole, 68%")
+    widths = [bands["ell"] - bands["ell_min"] + 0.5, bands["ell_max"] + 0.5 - bands["ell"]]
+    axis.errorbar(
+        bands["ell"], bands["cl"], bands["sigma"], widths, "o", color=colour(1), label="band powers"
+    )
+    signed_log_y(axis)
     axis.set(xlabel=ELL, ylabel=CL)
-    axis.legend()
+    axis.legend(ncols=2)
     return figure
 
 
-def posterior_of_r(density: np.ndarray, summary: Mapping[str, float]) -> Figure:
+def posterior_of_r(result: xr.Dataset, summary: Mapping[str, float]) -> Figure:
     figure, ((axis,),) = panels(1, 1)
-    r, height = cell_centres(cell_edges()), density / density.max()
+    r, (height, fixed) = (
+        result.r.values,
+        (p.values / p.values.max() for p in (result.posterior, result.posterior_fixed_lensing)),
+    )
     for level, alpha in (("95", 0.2), ("68", 0.45)):
         inside = (summary[f"lo{level}"] <= r) & (r <= summary[f"hi{level}"])
         axis.fill_between(r, height, where=inside, color=colour(0), alpha=alpha, lw=0, label=f"{level}%")
-    axis.plot(r, height, color=colour(0))
-    axis.set(
-        xlabel="r", ylabel="posterior density / peak", xlim=(0, min(2 * summary["hi95"], 0.1)), ylim=(0, 1.05)
-    )
+    axis.plot(r, height, color=colour(0), label="lensing fitted")
+    axis.plot(r, fixed, "--", color=colour(1), label="lensing and tau fixed")
+    end = 2 * max(summary["hi95"], float(result.r_fixed_lensing_hi95))
+    axis.set(xlabel="r", ylabel="posterior density / peak", xlim=(0, min(end, r[-1])), ylim=(0, 1.05))
     axis.legend()
     return figure

@@ -7,9 +7,7 @@ from hpcsim.bmode.harmonics import LMIN, per_mode
 from hpcsim.bmode.ilc import combine
 from hpcsim.bmode.report import figures, forecast_figures
 from hpcsim.bmode.report.assessment import Assessment, Case
-from hpcsim.bmode.sky.sets import TEST
 from hpcsim.engine.report.page import Figure, Page, Section
-from hpcsim.engine.streams import stream
 
 _SCORES = (
     "bias_cv is the mean over multipoles of the absolute bias, in units of cosmic variance. rms_cv is the median "
@@ -30,12 +28,17 @@ def _headline(assessment: Assessment) -> str:
     best, cases = assessment.best, _grid(assessment)
     trained_on = assessment.sets["train"].foregrounds[0]
     sentences = []
-    if limits := [case.scores["robust"]["r_upper95"] for case in cases if best == "robust" and case.r == 0]:
-        sentences.append(f"With no tensor modes, the median 95% limit on r is {_span(limits, '.2g')}.")
+    if null := [case.scores["robust"] for case in cases if best == "robust" and case.r == 0]:
+        free, fixed = (
+            _span([s[name] for s in null], ".2g") for name in ("r_upper95", "r_upper95_fixed_lensing")
+        )
+        sentences.append(
+            f"With no tensor modes, the median 95% limit on r is {free}, or {fixed} with lensing known."
+        )
     for where, seen in (("the sky it was trained on", True), ("skies it never saw", False)):
         if scores := [case.scores for case in cases if (case.foreground == trained_on) == seen]:
             sentences.append(
-                f"On {where}, the network {best} takes the bias of C_ell from the ILC's "
+                f"On {where}, {best} takes the bias of C_ell from the ILC's "
                 f"{_span([s['ilc']['bias_cv'] for s in scores], '.1f')} cosmic-variance sigmas to "
                 f"{_span([s[best]['bias_cv'] for s in scores], '.2f')}, and its 68% intervals hold "
                 f"{_span([s[best]['coverage68'] for s in scores], '.0%')} of true values."
@@ -57,16 +60,29 @@ def _table(cases: list[Case], columns: dict[str, tuple[str, str]]) -> pd.DataFra
 
 
 def _forecast(assessment: Assessment) -> Section:
-    metrics = ("r_upper95", "r_median", "r_sigma", "r_coverage95", "r_false_detection", "refused")
-    columns = {metric: ("robust", metric) for metric in metrics}
-    null = [case for case in assessment.cases if case.r == 0]
+    tables = {
+        "With no tensor modes:": ("r_upper95", "r_upper95_fixed_lensing", "r_false_detection", "refused"),
+        "With tensor modes:": ("r_median", "r_sigma", "r_coverage95", "refused"),
+        "The spectrum and lensing:": (
+            "bias_sigma",
+            "coverage68",
+            "lensing_median",
+            "lensing_coverage95",
+            "poor_fit",
+        ),
+    }
+    cases = assessment.cases
     parts: list[str | pd.DataFrame | Figure] = [
-        "The posterior of r has a flat prior on 0 to 0.1. Limits, medians and widths are medians over "
-        f"{len(assessment.cases[0].truth)} realizations. A detection is a density at r = 0 "
-        "below exp(-4.5) of the peak. refused is the share of skies that hpcsim apply would turn down as unlike "
-        "the training skies; they count in the scores all the same."
+        "The posterior of r has a flat prior, with lensing fitted beside it and tau integrated out. Limits, medians "
+        f"and widths are medians over {len(cases[0].truth)} realizations. A detection is a density at r = 0 below "
+        "exp(-4.5) of the peak. bias_sigma is the band powers' mean error over their stated error. poor_fit is the "
+        "share of skies that lensing plus tensors does not fit. refused is the share that hpcsim apply would turn "
+        "down; they count in the scores all the same."
     ]
-    return Section("Forecast", parts + ([_table(null, columns)] if null else []))
+    chosen = [case for case in cases if case.r == 0], [case for case in cases if case.r > 0], cases
+    for (title, metrics), rows in zip(tables.items(), chosen, strict=True):
+        parts += [title, _table(rows, {metric: ("robust", metric) for metric in metrics})] if rows else []
+    return Section("Forecast", parts)
 
 
 def _bias(assessment: Assessment) -> Section:
@@ -92,9 +108,10 @@ def _bias(assessment: Assessment) -> Section:
             "How often the 68% interval holds the realization's true C_ell, over all values of r.",
             forecast_figures.coverage(ell, _grid(assessment), networks),
         ),
-        f"Training used {train.size:,} realizations of {trained_on}, split 80/10/10. "
-        f"The estimates and intervals of C_ell carry the training prior on r: "
-        f"{train.prior.description}. They take the lensing amplitude as known.",
+        f"The training set has {train.size:,} realizations of {trained_on}."
+        + " The spectrum of robust has no prior on the CMB." * ("robust" in networks)
+        + f" That of paper takes lensing as known, and has a prior on r: {train.prior.description}."
+        * ("paper" in networks),
     ]
     if assessment.ranks:
         caption = (
@@ -113,27 +130,19 @@ def _side_by_side(assessment: Assessment) -> Section:
     for metric in ("bias_cv", "rms_cv", "coverage68"):
         columns = {name: (name, metric) for name in reversed(assessment.cases[0].scores)}
         parts += [f"{metric}:", _table(assessment.cases, columns)]
-    if "robust" in assessment.networks and (cases := [case for case in assessment.cases if case.r > 0]):
-        columns = {
-            metric: ("robust", metric) for metric in ("r_median", "r_sigma", "r_coverage95", "refused")
-        }
-        parts += ["The posterior of r where there are tensor modes:", _table(cases, columns)]
     return Section("The estimators side by side", parts)
 
 
 def _single_skies(assessment: Assessment) -> Figure:
-    reduced, observatory = assessment.results.reduced, assessment.observatory
-    test = np.flatnonzero(reduced.read("train", "split") == TEST)[:200]
-    rows = np.sort(stream(assessment.sets["train"].seed, "train", "shown", 0).permutation(test)[:9])
-
-    def read(name: str) -> np.ndarray:
-        return np.concatenate([reduced.read("train", name, range(row, row + 1)) for row in rows])
-
-    estimate = assessment.networks[assessment.best](read)
-    figure = figures.single_skies(
-        observatory.ell, read("r"), read("cl_true"), read("cl_ilc"), estimate, assessment.best
+    cases, best = (
+        [case for case in _grid(assessment) if case.foreground == _grid(assessment)[0].foreground],
+        assessment.best,
     )
-    return Figure("single-skies", "Random realizations of the test split, with 68% intervals.", figure)
+    shown = [(case, sky) for sky in range(9) for case in cases if sky < len(case.truth)][:9]
+    figure = figures.single_skies(assessment.observatory.ell, shown, best)
+    return Figure(
+        "single-skies", f"The first test skies of {cases[0].foreground}, with 68% intervals.", figure
+    )
 
 
 def _spectra(assessment: Assessment) -> list[Section]:

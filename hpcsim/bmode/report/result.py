@@ -1,71 +1,114 @@
 """The page of one sky's result."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import xarray as xr
 from healpy import UNSEEN
 
-from hpcsim.bmode.inference.posterior import QUANTILES
+from hpcsim.bmode.inference.spectra import CleanedSky
+from hpcsim.bmode.io.bandpowers import encode_sacc
 from hpcsim.bmode.io.fits import encode_maps
 from hpcsim.bmode.report import figures, forecast_figures
+from hpcsim.engine.arrays import encode_arrays
+from hpcsim.engine.report.intervals import LIMITS
 from hpcsim.engine.report.page import Figure, Page, Section
 
+_SPECTRA = ("ell", "cl", "cl_lo68", "cl_hi68", "cl_lo95", "cl_hi95", "cl_ilc")
 
-def _headline(r: dict[str, float], detected: bool) -> str:
-    if not detected:
-        return f"r < {r['upper95']:.2g} at 95%. Tensor modes are not detected at 3 sigma."
-    return (
-        "r = {median:.3g}, with 68% in {lo68:.3g} to {hi68:.3g} and 95% in {lo95:.3g} to {hi95:.3g}.".format(
-            **r
-        )
+
+def _headline(fitted: dict[str, dict[str, float]], detected: bool) -> str:
+    about_r = (
+        "r = {median:.3g}, with 68% in {lo68:.3g} to {hi68:.3g} and 95% in {lo95:.3g} to {hi95:.3g}."
+        if detected
+        else "r < {upper95:.2g} at 95%. Tensor modes are not detected at 3 sigma."
     )
+    about_lensing = " The lensing amplitude is {median:.2f}, with 68% in {lo68:.2f} to {hi68:.2f}."
+    return about_r.format(**fitted["r"]) + about_lensing.format(**fitted["lensing"])
+
+
+def _bands(result: xr.Dataset) -> dict[str, np.ndarray]:
+    inside = np.where(result.bandpower_windows > 0, result.ell, np.nan)
+    return {
+        "ell_min": np.nanmin(inside, axis=1).astype(int),
+        "ell_max": np.nanmax(inside, axis=1).astype(int),
+        "ell": result.band.values,
+        "cl": result.bandpowers.values,
+        "sigma": np.sqrt(result.bandpower_covariance.values.diagonal()),
+    }
+
+
+def _attachments(result: xr.Dataset) -> dict[str, bytes]:
+    cards = {
+        "FWHM": (result.cleaned_b.fwhm_arcmin, "arcmin; pixel window applied"),
+        "BANDLIM": int(result.ell[-1]),
+        "BAD_DATA": UNSEEN,
+    }
+    maps = {"B_MODE": result.cleaned_b, "B_ERROR": result.cleaned_b_error}
+    prefix = "likelihood_"
+    sky = {str(k).removeprefix(prefix): v.values for k, v in result.items() if str(k).startswith(prefix)}
+    bands = (result.ell, result.bandpowers, result.bandpower_covariance, result.bandpower_windows)
+    return {
+        "cleaned_b.fits": encode_maps(
+            {k: np.nan_to_num(v.values, nan=UNSEEN) for k, v in maps.items()}, cards
+        ),
+        "bandpowers.sacc": encode_sacc(*(array.values for array in bands)),
+        "likelihood.safetensors": encode_arrays(sky, CleanedSky.FILE_MARK),
+    }
 
 
 def result_page(result: xr.Dataset) -> Page:
-    r, ell, cleaned = (
-        {name: float(result[f"r_{name}"]) for name in QUANTILES},
-        result.ell.values,
-        result.cleaned_b,
-    )
-    spectra = {name: result[name].values for name in ("cl", "cl_lo68", "cl_hi68", "cl_ilc")}
-    theory = {
-        f"theory, r = {r['median']:.2g}": result.cl_theory.values,
-        "theory, r = 0": result.cl_lensing.values,
+    fitted = {
+        name: {limit: float(result[f"{name}_{limit}"]) for limit in LIMITS}
+        for name in ("r", "lensing", "r_fixed_lensing")
     }
-    columns = {"channel": result.channel, "file": result.source, "weight": result.weights}
+    fit = {name: result[name].item() for name in ("chi_square", "degrees_of_freedom", "p_value")}
+    bands, columns = (
+        _bands(result),
+        {"channel": result.channel, "file": result.source, "weight": result.weights},
+    )
     channels = {name: column.values.tolist() for name, column in columns.items()}
     posterior = Figure(
         "posterior",
-        "The posterior of r, under a flat prior on 0 to 0.1.",
-        forecast_figures.posterior_of_r(result.posterior.values, r),
+        f"The posterior of r, under a prior {result.posterior.prior}.",
+        forecast_figures.posterior_of_r(result, fitted["r"]),
     )
     spectrum = Figure(
         "spectrum",
-        "The full-sky BB spectrum of this sky, with beams and any mask divided out.",
-        forecast_figures.measured_spectrum(ell, spectra, theory),
+        "The BB spectrum of this sky, from the data alone. The band powers' errors hold cosmic variance, and those of "
+        "single multipoles do not. The scale is linear near zero, since an estimate may be negative.",
+        forecast_figures.measured_spectrum(result, bands),
     )
-    sky = Figure(
-        "map", "The pixel ILC's B map in µK_CMB, noise included.", figures.sky_maps({"": cleaned.values})
+    maps = {"cleaned": result.cleaned_b.values, "its rms error": result.cleaned_b_error.values}
+    sky = Figure("map", "The cleaned B map in µK_CMB, noise included.", figures.sky_maps(maps, own_scale=1))
+    quality = (
+        "Lensing plus tensors gives a chi-square of {chi_square:.1f} for {degrees_of_freedom} degrees of "
+        "freedom: p = {p_value:.2g}."
     )
-    cards = {
-        "FWHM": (cleaned.fwhm_arcmin, "arcmin; pixel window applied"),
-        "BANDLIM": int(ell[-1]),
-        "BAD_DATA": UNSEEN,
+    matrices = {"covariance": result.bandpower_covariance.values, "windows": result.bandpower_windows.values}
+    numbers: dict[str, Any] = {name: result[name].values.tolist() for name in _SPECTRA} | fitted
+    numbers |= {
+        "detected": bool(result.detected),
+        "bandpowers": {name: values.tolist() for name, values in (bands | matrices).items()},
+        "goodness_of_fit": fit,
+        "angle_deg": float(result.angle_deg),
+        "units": "uK_CMB^2",
+        "channels": channels,
     }
-    numbers = {name: values.tolist() for name, values in ({"ell": ell} | spectra).items()}
-    numbers |= {"r": r, "detected": bool(result.detected), "units": "uK_CMB^2", "cl_prior": result.cl_prior}
     return Page(
         title="B modes of your sky",
-        headline=_headline(r, bool(result.detected)),
+        headline=_headline(fitted, bool(result.detected)),
         sections=[
-            Section("r", [posterior, pd.DataFrame([r])]),
-            Section("Spectrum", [spectrum]),
-            Section("Cleaned map", [sky, pd.DataFrame(channels)]),
+            Section("r", [posterior, pd.DataFrame(fitted).T.reset_index(names="")]),
+            Section("Spectrum", [spectrum, quality.format(**fit), pd.DataFrame(bands)]),
+            Section(
+                "Cleaned map",
+                [sky, "The weights are those of the ILC that the network corrects.", pd.DataFrame(channels)],
+            ),
         ],
         assumptions=result.assumptions,
         cautions=result.cautions,
-        result=numbers | {"channels": channels},
-        attachments={
-            "cleaned_b.fits": encode_maps({"B_MODE": np.nan_to_num(cleaned.values, nan=UNSEEN)}, cards)
-        },
+        result=numbers,
+        attachments=_attachments(result),
     )

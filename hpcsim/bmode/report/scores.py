@@ -1,10 +1,22 @@
 """Scores of an estimator over the realizations of one test case. docs/bmode.md defines them."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN, multipoles
-from hpcsim.bmode.inference.estimators import Estimate
-from hpcsim.engine.report.intervals import is_covered
+from hpcsim.bmode.ilc import bin_averages
+from hpcsim.bmode.inference.spectra import band_edges
+from hpcsim.engine.report.intervals import LIMITS, POOR_FIT, is_covered
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """C_ell (sky, ell) in µK². Networks add the ends of its 68% interval."""
+
+    cl: np.ndarray
+    interval: tuple[np.ndarray, np.ndarray] | None = None
 
 
 def cosmic_variance(theory: np.ndarray) -> np.ndarray:
@@ -12,21 +24,40 @@ def cosmic_variance(theory: np.ndarray) -> np.ndarray:
     return np.sqrt(2 / (2 * multipoles(theory.shape[-1] + LMIN - 1) + 1)) * theory
 
 
-def score(estimate: Estimate, truth: np.ndarray, theory: np.ndarray, r: float) -> dict[str, float]:
-    """`truth` is each realization's own C_ell, and `theory` their expectation."""
-    error = (estimate.cl - truth) / cosmic_variance(theory)
-    bias = abs(error.mean(axis=0))
-    scores = {"bias_cv": bias.mean(), "bias_cv_max": bias.max()}
-    scores["rms_cv"] = np.median(np.sqrt(np.mean(error**2, axis=0)))
+def score(estimate: Estimate, truth: np.ndarray, theory: np.ndarray) -> dict[str, float]:
+    """`truth` is each realization's own C_ell, and `theory` their expectation. Where that is zero, so is the unit."""
+    scores = {}
+    if theory.all():
+        error = (estimate.cl - truth) / cosmic_variance(theory)
+        bias = abs(error.mean(axis=0))
+        scores = {"bias_cv": bias.mean(), "bias_cv_max": bias.max()}
+        scores["rms_cv"] = np.median(np.sqrt(np.mean(error**2, axis=0)))
     if estimate.interval:
         scores["coverage68"] = is_covered(estimate.interval, truth).mean()
-    if estimate.posterior:
-        summary = estimate.posterior.summary()
-        scores["r_median"] = np.median(summary["median"])
-        scores["r_sigma"] = np.median(summary["hi68"] - summary["lo68"]) / 2
-        scores["r_upper95"] = np.median(summary["upper95"])
+    return {name: float(value) for name, value in scores.items()}
+
+
+def score_bands(bandpowers: np.ndarray, sigma: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    lmax = truth.shape[1] + 1
+    error = bandpowers - truth @ bin_averages(band_edges(lmax)).T
+    bias = abs(error.mean(axis=0)) / sigma.mean(axis=0)
+    return {"bias_sigma": float(bias.mean()), "bias_sigma_max": float(bias.max())}
+
+
+def score_fits(read: Callable[[str], np.ndarray], r: float, lensing: float | None) -> dict[str, float]:
+    """From what is stored of each sky's posteriors. `lensing` is None for a spectrum that is not the theory's."""
+    free, fixed, amplitude = (
+        dict(zip(LIMITS, read(name).T, strict=True)) for name in ("r", "r_fixed_lensing", "lensing")
+    )
+    scores = {"r_median": np.median(free["median"]), "lensing_median": np.median(amplitude["median"])}
+    for ending, limits in (("", free), ("_fixed_lensing", fixed)):
+        scores[f"r_sigma{ending}"] = np.median(limits["hi68"] - limits["lo68"]) / 2
+        scores[f"r_upper95{ending}"] = np.median(limits["upper95"])
+    if lensing is not None:
+        scores["lensing_coverage95"] = is_covered((amplitude["lo95"], amplitude["hi95"]), lensing).mean()
         if r > 0:
-            scores["r_coverage95"] = is_covered((summary["lo95"], summary["hi95"]), r).mean()
+            scores["r_coverage95"] = is_covered((free["lo95"], free["hi95"]), r).mean()
         else:
-            scores["r_false_detection"] = summary["detected"].mean()
+            scores["r_false_detection"] = read("detected").mean()
+    scores["poor_fit"] = np.mean(read("p_value") < POOR_FIT)
     return {name: float(value) for name, value in scores.items()}

@@ -15,18 +15,19 @@ class Calibration:
     gain_rms: float = 0.0  # of each channel, as a share
     angle_rms_deg: float = 0.0  # of each channel
     common_angle_rms_deg: float = 0.0
+    common_gain_rms: float = 0.0
+    common_angle_deg: float = 0.0  # the same in every realization
 
     @property
     def needs_e(self) -> bool:
-        return bool(self.angle_rms_deg or self.common_angle_rms_deg)
+        return bool(self.angle_rms_deg or self.common_angle_rms_deg or self.common_angle_deg)
 
     def apply(self, rng: np.random.Generator, instrument: Instrument, sky: Modes) -> Modes:
-        shape = (len(sky.b), len(instrument), 1)
-        gain = rng.normal(1, self.gain_rms, shape)
+        each, common = (len(sky.b), len(instrument), 1), (len(sky.b), 1, 1)
+        gain = rng.normal(1, self.gain_rms, each) * rng.normal(1, self.common_gain_rms, common)
         if sky.e is None:
             return Modes(gain * sky.b)
-        degrees = rng.normal(0, self.angle_rms_deg, shape) + rng.normal(
-            0, self.common_angle_rms_deg, (shape[0], 1, 1)
-        )
+        degrees = rng.normal(self.common_angle_deg, self.angle_rms_deg, each)
+        degrees += rng.normal(0, self.common_angle_rms_deg, common)
         cosine, sine = gain * np.cos(2 * np.radians(degrees)), gain * np.sin(2 * np.radians(degrees))
         return Modes(b=cosine * sky.b + sine * sky.e, e=cosine * sky.e - sine * sky.b)

@@ -66,8 +66,10 @@ class ForwardModel:
             sigma = per_mode((np.sqrt(cl) * self.window[LMIN:]).astype(np.float32))
             return normals(self._stream(component, block), *sigma.shape) * sigma
 
-        b = field("cmb", self.theory.spectrum(r, lensing=self.set.lensing))
-        return Modes(b, field("cmb e", self.theory.e_spectrum(r)) if self.with_e else None)
+        is_family = self.set.flaws and self.set.flaws.is_family
+        lensing = self._stream("lensing", block).uniform(0, 2, (len(block), 1)) if is_family else 1.0
+        b = field("cmb", self.set.spectrum(self.theory, r, lensing))
+        return Modes(b, field("cmb e", self.theory.e_spectrum(r) * self.set.has_cmb) if self.with_e else None)
 
     def draw_noise(self, block: range) -> Modes:
         """(realization, channel, mode) in float32."""
@@ -78,6 +80,11 @@ class ForwardModel:
         if scatter := self.set.noise_scatter:
             depth = self._stream("depth", block).uniform(1 - scatter, 1 + scatter, (*noise.b.shape[:2], 1))
             scale = scale * depth.astype(np.float32)
+        if flaws := self.set.flaws:
+            factors = flaws.noise_factors(
+                self._stream("noise flaws", block), self.instrument, self.lmax, len(block)
+            )
+            scale = scale * per_mode(factors.astype(np.float32))
         return noise.only(e=self.with_e).map(lambda field: np.multiply(field, scale, dtype=np.float32))
 
     def draw_foreground(self, terms: Sequence[Term]) -> Modes:
@@ -87,11 +94,14 @@ class ForwardModel:
 
     def observe(self, block: range, cmb: Modes, foregrounds: Sequence[Modes], noise: Modes) -> Modes:
         """(realization, channel, mode) in float64, with a foreground for each. Without effects, maps add up too."""
+        effects = {f"effect {name}": effect for name, effect in self.effects.items()}
+        if self.set.flaws and self.set.flaws.calibration:
+            effects["calibration flaws"] = self.set.flaws.calibration
 
         def total(cmb: np.ndarray, noise: np.ndarray, *foregrounds: np.ndarray) -> np.ndarray:
-            return _total(cmb, foregrounds, None if self.effects else noise)
+            return _total(cmb, foregrounds, None if effects else noise)
 
         sky = Modes.combine(total, cmb, noise, *foregrounds)
-        for name, effect in self.effects.items():
-            sky = effect.apply(self._stream(f"effect {name}", block), self.instrument, sky)
-        return Modes.combine(np.add, sky, noise) if self.effects else sky
+        for name, effect in effects.items():
+            sky = effect.apply(self._stream(name, block), self.instrument, sky)
+        return Modes.combine(np.add, sky, noise) if effects else sky

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hpcsim.bmode.harmonics import LMIN
+from hpcsim.bmode.sky.flaws import Flaws
 from hpcsim.bmode.sky.priors import Prior
+from hpcsim.bmode.theory import Theory
 from hpcsim.engine.streams import stream
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
@@ -27,6 +30,24 @@ class SkySet:
     lensing: float
     noise_scatter: float = 0.0
     label: str = ""
+    as_maps: bool = False  # how its CMB and noise are stored
+    flaws: Flaws | None = None
+    has_cmb: bool = True
+    bump: tuple[int, int, float] | None = None  # a factor on BB, from one multipole to another
+
+    @property
+    def needs_e(self) -> bool:
+        return bool(self.flaws and self.flaws.calibration and self.flaws.calibration.needs_e)
+
+    def spectrum(
+        self, theory: Theory, r: float | np.ndarray, lensing: float | np.ndarray = 1.0
+    ) -> np.ndarray:
+        """BB (..., ell), with a further factor on the set's lensing."""
+        cl = theory.spectrum(r, lensing=self.lensing * lensing) * self.has_cmb
+        if self.bump:
+            first, last, factor = self.bump
+            cl[..., first - LMIN : last + 1 - LMIN] *= factor
+        return cl
 
     @property
     def models(self) -> int:

@@ -3,6 +3,8 @@
 import numpy as np
 
 QUANTILES = {"median": 0.5, "lo68": 0.15866, "hi68": 0.84134, "lo95": 0.025, "hi95": 0.975}
+LIMITS = QUANTILES | {"upper95": 0.95}
+POOR_FIT = 0.001  # a p-value
 
 
 def is_covered(interval: tuple[np.ndarray, np.ndarray], truth: np.ndarray | float) -> np.ndarray:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hpcsim.engine.files import write_json
+from hpcsim.engine.files import PARTIALS, write_json
 from hpcsim.engine.runs import provenance
 from hpcsim.engine.runs.outputs import listing_of
 
@@ -27,6 +27,8 @@ def _list_report(report: Path) -> None:
     if (report / "index.html").is_file() and not listing_of(report, "report").exists():
         page = (report / "index.html").read_bytes()
         figures = [p.name for p in report.glob("*.png") if base64.b64encode(p.read_bytes()) + b'"' in page]
+        for partial in report.glob(PARTIALS):
+            partial.unlink()
         write_json(listing_of(report, "report"), sorted(["index.html", "metrics.csv", *figures]))
 
 

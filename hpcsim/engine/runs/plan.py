@@ -29,8 +29,12 @@ def _bytes(store: Store) -> int:
 
 
 def _scratch_bytes(run: Run) -> int:
-    """About what the samples of the network in training take: part of the group, in single precision."""
-    return sum(table.row_bytes * table.length for table in run.reduced.groups["train"].tables) // 2
+    """About what the samples of the network in training take: its own group, or part of `train`."""
+    own = [group for name, group in run.reduced.groups.items() if name in run.study.models()]
+    sizes = [
+        sum(table.row_bytes * table.length for table in g.tables) for g in (run.reduced.groups["train"], *own)
+    ]
+    return max(sizes[0] // 2, *sizes[1:], 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,12 +70,12 @@ def plan(run: Run, ranks: int) -> Plan:
             sum(table.chunks for table in _tables(store)),
             sum(table.chunks * (len(table.variables) + 1) for table in _tables(store)),
         )
-        for store in (run.sims, run.reduced)
+        for store in run.stores
     }
     largest = max(table.chunk_bytes for table in _tables(run.sims) + _tables(run.reduced))
     return Plan(
         stores=stores,
-        disk_bytes=SPARE_BYTES + _bytes(run.sims) + _bytes(run.reduced) + _scratch_bytes(run),
+        disk_bytes=SPARE_BYTES + sum(map(_bytes, run.stores)) + _scratch_bytes(run),
         files=sum(files for _, _, files in stores.values()),
         ranks=ranks,
         rank_bytes=PROCESS_BYTES + COPIES_OF_A_CHUNK * largest,
@@ -83,7 +87,7 @@ def plan(run: Run, ranks: int) -> Plan:
 def check_disk(run: Run) -> None:
     """Stop if what is left to store does not fit, once stale work has made way."""
     needed = SPARE_BYTES + _scratch_bytes(run) * bool(run.untrained())
-    for store in (run.sims, run.reduced):
+    for store in run.stores:
         stale = run.stale_groups(store)
         kept = sum(store.table(*chunk[:2]).chunk_bytes for chunk in store.finished() if chunk[0] not in stale)
         freed = sum(file.stat().st_size for group in stale for file in (store.path / group).glob("*/c.*"))

@@ -1,6 +1,6 @@
 """A run folder: what a job stores there, and what of that is finished or stale."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -60,6 +60,19 @@ class Run:
             lambda group, axis, rows: self.study.reduce(group, axis, rows, self.sims),
         )
 
+    @cached_property
+    def scored(self) -> Store:
+        return Store(
+            self.folder / "scored.zarr",
+            self.records / "scored",
+            self._groups("scored"),
+            lambda group, axis, rows: self.study.score(group, axis, rows, self),
+        )
+
+    @property
+    def stores(self) -> list[Store]:
+        return [store for store in (self.sims, self.reduced, self.scored) if store.groups]
+
     def model_path(self, name: str) -> Path:
         return self.folder / "models" / f"{name}.safetensors"
 
@@ -107,25 +120,37 @@ class Run:
 
     @cached_property
     def products(self) -> dict[str, Product]:
-        products = {}
-        inherited: dict[str, dict[str, object]] = {}
-        versions = {"study": self.job.study, "streams": STREAM_VERSION}
-        for store, groups in (("sims", self.study.simulated()), ("reduced", self.study.reduced())):
-            for group in groups:
-                name, title = group.name, f"{store}.zarr/{group.name}"
-                inherited[name] = inherited.get(name, versions) | dict(flat(group.settings))
-                records = self.records / store / name
-                products[title] = Product(title, name, inherited[name], self.folder / title, records, group)
+        products: dict[str, Product] = {}
+
+        def add(store: str, group: Group, inherited: Mapping[str, object]) -> None:
+            title, settings = f"{store}.zarr/{group.name}", {**inherited, **dict(flat(group.settings))}
+            places = self.folder / title, self.records / store / group.name
+            products[title] = Product(title, group.source or group.name, settings, *places, group)
+
+        for group in self.study.simulated():
+            add("sims", group, {"study": self.job.study, "streams": STREAM_VERSION})
+        for group in self.study.reduced():
+            add("reduced", group, products[f"sims.zarr/{group.source or group.name}"].settings)
         for name, own in self.study.models().items():
-            settings = inherited["train"] | {f"{name}: {key}": value for key, value in flat(own)}
+            samples = products.get(f"reduced.zarr/{name}") or products["reduced.zarr/train"]
+            settings = samples.settings | {f"{name}: {key}": value for key, value in flat(own)}
             title = f"models/{name}"
             products[title] = Product(
                 title, "train", settings, self.model_path(name), self.model_records(name)
             )
+        for group in self.study.scored():
+            trained = {f"model: {key}": v for key, v in products[f"models/{group.model}"].settings.items()}
+            add("scored", group, products[f"sims.zarr/{group.source or group.name}"].settings | trained)
         return products
 
     def stale_groups(self, store: Store) -> list[str]:
-        return [p.group for p in self.products.values() if p.data.parent == store.path and p.is_stale]
+        return [p.data.name for p in self.products.values() if p.data.parent == store.path and p.is_stale]
+
+    def discard_scores(self, models: Collection[str]) -> None:
+        """Before these are trained, since other weights would give other scores."""
+        for product in self.products.values():
+            if product.planned and product.planned.model in models:
+                product.reset()
 
     def refuse_stale(self, fix: str) -> None:
         """Stop if finished work was made with other settings than the job's."""

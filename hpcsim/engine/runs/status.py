@@ -12,14 +12,14 @@ from hpcsim.engine.runs.run import STAGES, Run
 
 
 def _progress(run: Run, stage: str) -> str:
-    if stage == "report":
-        return str(run.folder / "report" / "index.html") if run.is_finished(stage) else ""
+    if stage == "report" and (run.is_finished(stage) or not run.scored.groups):
+        return str(run.folder / "report" / "index.html") * run.is_finished(stage)
     if stage == "train":
         records = {name: read_json(run.model_records(name) / "progress.json") for name in run.study.models()}
         return ", ".join(
             f"{name}: {record['epochs'] if record else 0} epochs" for name, record in records.items()
         )
-    store = run.sims if stage == "simulate" else run.reduced
+    store = {"simulate": run.sims, "reduce": run.reduced, "report": run.scored}[stage]
     return f"{len(store.chunks()) - len(store.pending())} of {len(store.chunks())} chunks"
 
 

@@ -26,6 +26,7 @@ class Schedule:
     patience: int | None = None  # stop after this many epochs without a better validation loss
     anneal: bool = False  # one epoch of warm-up, then a cosine down to zero at max_epochs
     weight_decay: float = 0.0
+    square_decay: float = 0.999  # Adam's second beta
     max_gradient_norm: float | None = None
 
 
@@ -42,6 +43,7 @@ class Lesson:
     train: Samples
     validation: Samples
     schedule: Schedule
+    at_once: int = 4096  # the most samples of a batch that a rank's memory is to hold
 
 
 class Statistics:

@@ -18,8 +18,6 @@ from hpcsim.engine.training.batches import Batches
 from hpcsim.engine.training.lesson import Lesson
 from hpcsim.engine.training.model import Model
 
-VALIDATION_BATCH = 2048
-
 
 class Trainer:
     """All weights are views of one vector, so that a step takes one exchange and one update.
@@ -38,7 +36,7 @@ class Trainer:
         self.losses: dict[str, list[float]] = {"train_loss": [], "validation_loss": []}
         self.train = Batches(lesson.train, folder / "train.samples", self.schedule.batch_size)
         self.validation = Batches(
-            lesson.validation, folder / "validation.samples", VALIDATION_BATCH * team.size
+            lesson.validation, folder / "validation.samples", lesson.at_once * team.size
         )
         self._resume()
         self._start_optimizer()
@@ -75,7 +73,11 @@ class Trainer:
     def _start_optimizer(self) -> None:
         schedule, steps = self.schedule, len(self.train)
         self.optimizer = torch.optim.AdamW(
-            [self.weights], lr=schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
+            [self.weights],
+            lr=schedule.learning_rate,
+            betas=(0.9, schedule.square_decay),
+            weight_decay=schedule.weight_decay,
+            fused=True,
         )
         done = torch.tensor(float(self.epochs * steps), device=self.device)
         self.optimizer.state[self.weights] = {"step": done, "exp_avg": self.mean, "exp_avg_sq": self.square}
@@ -103,16 +105,19 @@ class Trainer:
         own = slice(self.team.rank, None, self.team.size)
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
         for size, share in self.train.epoch(own, stream(self.schedule.seed, "train", "order", self.epochs)):
-            loss = self._loss(share)
-            parts = torch.autograd.grad(loss / size, self.parameters)
-            self.weights.grad = torch.cat([part.reshape(-1) for part in parts])
+            gradients = []
+            for start in range(0, max(len(share[0]), 1), self.lesson.at_once):
+                loss = self._loss([array[start : start + self.lesson.at_once] for array in share])
+                parts = torch.autograd.grad(loss / size, self.parameters)
+                gradients.append(torch.cat([part.reshape(-1) for part in parts]))
+                totals[0] += loss.detach()
+            self.weights.grad = sum(gradients[1:], start=gradients[0])
             self.team.sum(self.weights.grad, "gradient")
             if self.schedule.max_gradient_norm:
                 torch.nn.utils.clip_grad_norm_(self.weights, self.schedule.max_gradient_norm)
             self.optimizer.step()
             if self.scheduler:
                 self.scheduler.step()
-            totals[0] += loss.detach()
         with torch.no_grad():
             for _, share in self.validation.epoch(own):
                 totals[1] += self._loss(share)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -160,7 +161,7 @@ class Global21Study(Study):
         effort = Effort(**job.evaluation.model_dump(include={"starts", "particles", "moves"}))
         return robust_report(self.cases["evaluation"], self.modes, effort, job.seed, results)
 
-    def model_for(self, instrument: str | None) -> str:
+    def model_for(self, instrument: str | None, folder: Path) -> str:
         if self.job.recipe == "paper":
             raise UserError(_NO_POSTERIOR)
         models = {case.instrument: case.model for case in self.cases["train"]}

@@ -17,25 +17,26 @@ _ROUGH_POWER, _ROUGH_RATIO, _ROUGH_DECORRELATION = 10.0, 100.0, 100.0
 class Checks(NamedTuple):
     """Logarithms, each (..., channel), (..., pair of neighbours) or (..., 1). They are stored end to end."""
 
-    noise: np.ndarray  # what no other channel explains, over the table's noise
+    noise: np.ndarray  # what neither the CMB nor another channel explains, over the table's noise
     median_noise: np.ndarray
     power: np.ndarray
     ratio: np.ndarray  # of neighbours' power
-    decorrelation: np.ndarray  # of neighbours: 1 - correlation²
-    concentration: np.ndarray  # of dust in the plane
+    decorrelation: np.ndarray  # of neighbours: 1 - correlation
 
     @classmethod
-    def measure(cls, covariance: np.ndarray, whitened: np.ndarray, concentration: np.ndarray) -> "Checks":
-        power = np.log(np.diagonal(covariance, axis1=1, axis2=2))
-        neighbours = np.diagonal(covariance, 1, axis1=1, axis2=2) ** 2 / np.exp(power[:, 1:] + power[:, :-1])
-        noise = -np.log(np.diagonal(np.linalg.inv(whitened), axis1=1, axis2=2))
-        median = np.median(noise, axis=1, keepdims=True)
-        return cls(noise, median, power, np.diff(power), np.log1p(-neighbours), concentration)
+    def measure(cls, covariance: np.ndarray, finest: np.ndarray, noise: np.ndarray) -> "Checks":
+        """From the channels' covariance over all multipoles, and over the highest, where the table has `noise`."""
+        power, cmb = np.log(np.diagonal(covariance, axis1=1, axis2=2)), noise**-0.5
+        neighbours = np.diagonal(covariance, 1, axis1=1, axis2=2) / np.exp((power[:, 1:] + power[:, :-1]) / 2)
+        inverse = np.linalg.inv(finest * cmb * cmb[:, None])
+        along = inverse @ cmb
+        own = -np.log(np.diagonal(inverse, axis1=1, axis2=2) - along**2 / (along @ cmb)[:, None])
+        return cls(own, np.median(own, axis=1, keepdims=True), power, np.diff(power), np.log1p(-neighbours))
 
     @classmethod
     def unpack(cls, packed: np.ndarray) -> "Checks":
-        channels = packed.shape[-1] // 4
-        return cls(*np.split(packed, np.cumsum([channels, 1, channels, channels - 1, channels - 1]), axis=-1))
+        channels = (packed.shape[-1] + 1) // 4
+        return cls(*np.split(packed, np.cumsum([channels, 1, channels, channels - 1]), axis=-1))
 
     def pack(self) -> np.ndarray:
         return np.concatenate(self, axis=-1)
@@ -50,7 +51,6 @@ def _names(instrument: Instrument) -> list[tuple[str, list[int]]]:
         *((f"the power of channel {label}", [c]) for c, label in channels),
         *((f"the power of channel {high} over that of {low}", [c, c + 1]) for c, (low, high) in pairs),
         *((f"the decorrelation of channels {low} and {high}", [c, c + 1]) for c, (low, high) in pairs),
-        ("the concentration of dust in the Galactic plane", []),
     ]
 
 

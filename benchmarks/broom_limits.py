@@ -1,0 +1,115 @@
+"""robust beside BROOM's needlet ILC, on a run's own test skies and with the same likelihood.
+
+python benchmarks/broom_limits.py RUN [--skies 100] [--sky-fraction 1 0.6] [FOREGROUND]...
+
+BROOM's noise is measured by passing a second realization through each sky's weights, and subtracted.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from peers import broom_ilc, broom_needlets
+
+from hpcsim.bmode.harmonics import LMIN, count_modes, per_mode, spectrum, to_complex
+from hpcsim.bmode.inference.cleaning.cleaner import Cleaner
+from hpcsim.bmode.inference.posterior import Priors
+from hpcsim.bmode.inference.robust import Finding
+from hpcsim.bmode.inference.spectra import CleanedSky
+from hpcsim.bmode.needlets import default_peaks
+from hpcsim.bmode.report.scores import Estimate, score, score_bands, score_fits
+from hpcsim.bmode.sky.footprint import Mask, apodise, latitude_cut
+from hpcsim.bmode.theory import Theory
+from hpcsim.bmode.transforms import transform
+from hpcsim.studies import existing_run
+
+NOISE_ERROR = 0.05  # of the subtracted level
+SHOWN = ["r_upper95_fixed_lensing", "r_upper95", "r_median", "r_false_detection", "r_coverage95"]
+SHOWN += ["bias_sigma", "coverage68", "lensing_median", "lensing_coverage95"]
+
+
+def scores(read, truth, r):
+    cl, sigma = read("cl"), read("cl_sigma")
+    found = score(Estimate(cl, (cl - sigma, cl + sigma)), truth, np.zeros(1))
+    return found | score_bands(read("bandpowers"), read("bandpower_sigma"), truth) | score_fits(read, r, 1.0)
+
+
+def cleaned_by_broom(skies, rows, view):
+    """B harmonics (sky, the map or its noise, mode)."""
+    rng, sigma, sphere = (
+        np.random.default_rng(0),
+        per_mode(np.sqrt(observatory.noise)),
+        transform(nside, lmax),
+    )
+    pairs = [(skies.one(row, view)[0].b, sigma * rng.standard_normal(sigma.shape)) for row in rows]
+    return sphere.analyze(np.array([clean(*to_complex(np.array(pair))) for pair in pairs]))
+
+
+def through_the_likelihood(alm, fraction):
+    weights = apodise(latitude_cut(fraction, nside)) if fraction < 1 else None
+    network, mask = (
+        Cleaner(observatory.instrument.frequency_ghz, lmax, 8, weights),
+        Mask(weights, lmax) if fraction < 1 else None,
+    )
+    spectra = mask.correct(spectrum(mask.apply(alm))) if mask else spectrum(alm)
+    noise, low = spectra[:, 1].mean(axis=0), network.last_low - 1
+    share = np.mean(weights**2) ** 2 / np.mean(weights**4) if mask else 1
+    white, rows = np.diag(per_mode(noise[:low])), []
+    for b, cl in zip(alm[:, 0], spectra[:, 0], strict=True):
+        sky = CleanedSky(
+            low=b[: count_modes(network.last_low)],
+            basis=network.basis,
+            uncertain=np.array([0 * white, white]),
+            certain=0 * white,
+            low_spreads=np.full(2, NOISE_ERROR),
+            high=(cl - noise)[low:],
+            high_parts=np.array([noise, 0 * noise])[:, low:],
+            high_scatter=np.diag(2 / (2 * observatory.ell[low:] + 1) / share),
+            high_spreads=np.full(3, NOISE_ERROR),
+            gain_rms=np.zeros(()),
+        )
+        rows.append(
+            Finding(
+                b=b, sky=sky, priors=priors, pattern=None, weights=None, angle_deg=0, checks=None
+            ).summary()
+        )
+    return lambda name: np.array([row[name] for row in rows])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("foregrounds", nargs="*")
+    parser.add_argument("--skies", type=int, default=100)
+    parser.add_argument("--sky-fraction", type=float, nargs="+", default=[1, 0.6])
+    parser.add_argument("--bias", type=float, default=0.01, help="BROOM's ilc_bias")
+    options = parser.parse_intermixed_args()
+    run = existing_run(options.run)
+    observatory, skies = run.study.observatory, run.study.skies("evaluation", run.sims)
+    lmax, nside = observatory.lmax, 2 * observatory.nside  # at which BROOM's transforms are exact
+    clean = broom_ilc(
+        observatory.instrument.frequency_ghz, nside, lmax, **broom_needlets(default_peaks(lmax), options.bias)
+    )
+    slope = skies.read("tau_slope")[LMIN:]
+    priors = Priors(
+        theory=Theory(skies.read("theory")), tau_slope=slope, lensing=1, **run.job.priors.model_dump()
+    )
+    table, names = {}, run.scored.groups["evaluation"].tables[0].variables
+    stored = {key: run.scored.read("evaluation", key) for key in names}
+    for name in options.foregrounds or skies.set.foregrounds:
+        view = skies.set.foregrounds.index(name)
+        for r in (0.0, 0.01):
+            rows = np.flatnonzero(skies.read("r") == r)[: options.skies]
+            truth, alm = (
+                run.reduced.read("evaluation", "cl_true")[rows],
+                cleaned_by_broom(skies, rows.tolist(), view),
+            )
+            table[name, r, "robust"] = scores(
+                {key: values[rows, view] for key, values in stored.items()}.get, truth, r
+            )
+            for fraction in options.sky_fraction:
+                table[name, r, f"BROOM, {fraction:.0%}"] = scores(
+                    through_the_likelihood(alm, fraction), truth, r
+                )
+    print(pd.DataFrame(table).T[SHOWN].to_string(float_format="{:.3g}".format))

@@ -1,0 +1,140 @@
+"""The stores of `robust`: the samples that it learns from, and what it finds in each test sky."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hpcsim.bmode.harmonics import LMIN, Modes, count_modes, per_mode
+from hpcsim.bmode.inference.cleaning.separation import Separator
+from hpcsim.bmode.inference.spectra import band_edges
+from hpcsim.bmode.pipeline.assembly import Assembly
+from hpcsim.bmode.pipeline.layout import chunked
+from hpcsim.bmode.pipeline.stored import Skies
+from hpcsim.bmode.sky.observe import BLOCK, blocks
+from hpcsim.bmode.sky.sets import SkySet
+from hpcsim.bmode.theory import Theory
+from hpcsim.engine.arrays import Arrays
+from hpcsim.engine.job import recorded
+from hpcsim.engine.report.intervals import LIMITS
+from hpcsim.engine.study import Group, Reader, Results, Variable
+
+if TYPE_CHECKING:
+    from hpcsim.bmode.inference.robust import Finding, Robust
+
+METHOD = 2  # 1 was the network of 0.1.0, which read spectra
+_MODES_PER_TASK = 500_000
+_FITTED = ("r", "r_fixed_lensing", "lensing")
+
+
+def _stacked(rows: Sequence[Mapping[str, Any]]) -> Arrays:
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
+class RobustStages:
+    """Sets that are drawn like the training set are seen with the job's errors, and the others as they are."""
+
+    def __init__(self, assembly: Assembly, sets: Mapping[str, SkySet]) -> None:
+        self._assembly, self._job, self._observatory = assembly, assembly.job, assembly.observatory
+        family: dict[str, Any] = {"flaws": self._job.errors.flaws, "noise_scatter": 0.0}
+        self._sets = {
+            name: replace(one, as_maps=False, **family if one.prior else {}) for name, one in sets.items()
+        }
+        self._estimator: Robust | None = None
+
+    @cached_property
+    def _separator(self) -> Separator:
+        return Separator(self._observatory.instrument, self._observatory.lmax, self._job.errors.calibration)
+
+    def _observed(self, skies: Skies, rows: range) -> Iterator[tuple[np.ndarray, list[Modes]]]:
+        """A block's true B and each view of it, with the window divided out."""
+        inverse = 1 / per_mode(skies.model.window[LMIN:])
+        for batch in skies.batches(rows):
+            views = (skies.observed(batch, view) for view in range(len(batch.views)))
+            yield (
+                batch.cmb.b * inverse,
+                [view.map(lambda field: np.multiply(field, inverse, out=field)) for view in views],
+            )
+
+    @cached_property
+    def _blocks(self) -> list[range]:
+        """Of the training set, spread over its Galaxies if they are more than are asked for."""
+        every = range(0, size := self._sets["train"].size, BLOCK)
+        count = min(len(every), self._job.training.robust.skies // BLOCK)
+        starts = (every[index * len(every) // count] for index in range(count))
+        return [range(start, min(start + BLOCK, size)) for start in starts]
+
+    def samples_group(self) -> Group:
+        job, observatory, size = self._job, self._observatory, sum(map(len, self._blocks))
+        axes = Separator.axes(len(observatory.instrument), observatory.lmax)
+        axes |= {"cmb": axes["rest"], "checks": {"check": 4 * len(observatory.instrument) - 1}}
+        variables = {name: Variable(own, "float32", "1") for name, own in axes.items()}
+        variables["split"] = Variable({}, "int8", "0 training, 1 validation, 2 test")
+        settings = {"method": METHOD, "errors": recorded(job.errors), "training.robust.skies": size}
+        return Group("robust", settings, [chunked("sky", size, variables, step=BLOCK)], source="train")
+
+    def samples(self, rows: range, sims: Reader) -> Arrays:
+        skies, parts = Skies(self._assembly, self._sets["train"], sims, with_e=True), []
+        for block in (self._blocks[own.start // BLOCK] for own in blocks(rows)):
+            ((cmb, (sky,)),) = self._observed(skies, block)
+            separated, found = self._separator(sky)
+            cmb /= self._separator.unit * per_mode(np.sqrt(separated.redness))
+            parts.append(
+                separated._asdict() | {"cmb": cmb, "checks": found.checks, "split": skies.set.split(block)}
+            )
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def scored_groups(self) -> list[Group]:
+        lmax, groups = self._observatory.lmax, []
+        edges = band_edges(lmax)
+        shapes = dict.fromkeys(["cl", "cl_sigma"], ({"ell": lmax - 1}, "uK_CMB^2"))
+        shapes |= dict.fromkeys(["bandpowers", "bandpower_sigma"], ({"band": len(edges) - 1}, "uK_CMB^2"))
+        shapes |= dict.fromkeys(_FITTED, ({"quantile": len(LIMITS)}, "1"))
+        shapes |= dict.fromkeys(["detected", "refused", "p_value", "r_rank"], ({}, "1"))
+        labels: dict[str, Any] = {"ell": range(LMIN, lmax + 1), "band": edges[:-1], "quantile": list(LIMITS)}
+        for name, one in self._sets.items():
+            if name != "train":
+                views = {"model": one.models} if one.crossed else {}
+                variables = {
+                    key: Variable(views | axes, "float64", unit) for key, (axes, unit) in shapes.items()
+                }
+                most = _MODES_PER_TASK // (count_modes(lmax) * views.get("model", 1))
+                table = chunked("sky", one.size, variables, step=BLOCK, most=most)
+                own = labels | ({"model": one.foregrounds} if one.crossed else {})
+                groups.append(
+                    Group(name, {"priors": recorded(self._job.priors)}, [table], own, model="robust")
+                )
+        return groups
+
+    def _summary(self, finding: Finding, r: float, limit: float) -> dict[str, Any]:
+        assert self._estimator
+        refused = self._estimator.range.is_refused(finding.checks[None])[0]
+        return finding.summary() | {"refused": refused, "r_rank": finding.fit.r.rank(r, limit=limit)}
+
+    def scores(self, group: str, rows: range, results: Results) -> Arrays:
+        from hpcsim.bmode.inference.posterior import Priors
+        from hpcsim.bmode.inference.robust import Robust
+
+        job, skies = self._job, Skies(self._assembly, self._sets[group], results.sims, with_e=True)
+        robust = self._estimator = self._estimator or Robust(
+            self._observatory, results.model("robust"), job.errors.calibration
+        )
+        priors = Priors(
+            theory=Theory(skies.read("theory")),
+            tau_slope=skies.read("tau_slope")[LMIN:],
+            lensing=job.sky.lensing,
+            **job.priors.model_dump(),
+        )
+        limit = skies.set.prior.pieces[0].high if skies.set.prior else priors.r_max
+        found = []
+        for block, (_, views) in zip(blocks(rows), self._observed(skies, rows), strict=True):
+            for r, *findings in zip(
+                skies.read("r", block), *(robust(view, priors) for view in views), strict=True
+            ):
+                summaries = [self._summary(finding, r, limit) for finding in findings]
+                found.append(_stacked(summaries) if skies.set.crossed else summaries[0])
+        return _stacked(found)
