@@ -13,7 +13,7 @@ from hpcsim.engine.cluster import submit as _submit
 from hpcsim.engine.cluster.launch import Resources, available_cores
 from hpcsim.engine.cluster.site import Site
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.job import Changes, Job, check, did_you_mean, read_toml
+from hpcsim.engine.job import Changes, Job, afresh, check, did_you_mean, read_toml
 from hpcsim.engine.parts import named_sources, sources_in
 from hpcsim.engine.runs import plan as _plan
 from hpcsim.engine.runs import status as _status
@@ -56,7 +56,7 @@ def load_job(job: Place | Mapping[str, Any], changes: Changes = ()) -> Job:
 
 
 def _run(job: JobLike, out: Place) -> Run:
-    return run_of(job if isinstance(job, Job) else load_job(job), Path(out))
+    return run_of(afresh(job) if isinstance(job, Job) else load_job(job), Path(out))
 
 
 def _ranks(ranks: int | None) -> int:

@@ -41,6 +41,9 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
+S = TypeVar("S", bound=Settings)
+
+
 class Job(Settings):
     """What all jobs share. A study adds `simulation`, `evaluation`, `training` and its own sections."""
 
@@ -101,6 +104,12 @@ def input_files(value: object) -> Iterator[InputFile]:
     elif isinstance(value, BaseModel | dict) or is_dataclass(value):
         for inner in (value if isinstance(value, dict) else vars(value)).values():
             yield from input_files(inner)
+
+
+def afresh(settings: S) -> S:
+    """The same values, without what a study has noted about the stored run that they were read from."""
+    values = {name: afresh(value) if isinstance(value, Settings) else value for name, value in settings}
+    return type(settings).model_construct(settings.model_fields_set, **values)
 
 
 def plain(settings: BaseModel, *, without: set[str] | None = None) -> dict[str, Any]:
@@ -214,9 +223,6 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(values, dict):
             raise UserError(f"--set {key}: {section} is a value, not a section.")
     values[last] = value
-
-
-S = TypeVar("S", bound=Settings)
 
 
 def check(model: type[S], document: Document, **context: Any) -> S:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from outside_sky import camb_spectra
 from scipy import stats
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 from hpcsim.bmode.harmonics import per_mode, spectrum
 from hpcsim.bmode.inference.likelihood import Likelihood
@@ -125,3 +125,18 @@ def test_tau_scales_the_reionization_bump_and_not_the_recombination_bump():
     """The bump goes as tau², and a fixed As exp(-2 tau) cancels the damping above it."""
     slope = compute_tau_slope(80, As=2.1e-9, ns=0.9665, tau=0.056, H0=67.66, ombh2=0.0224, omch2=0.119)
     assert slope[:6].mean() == pytest.approx(2 / 0.056, rel=0.25) and abs(slope[-20:]).max() < 0.3
+
+
+def test_a_theory_is_weighed_with_its_own_scatter(theory):
+    """A bump's amplitude is known to its cosmic variance, however low the other bands are."""
+    rng, bump, amplitudes = (
+        np.random.default_rng(5),
+        theory.spectrum(0) * ((ELL > 12) & (ELL < 16)),
+        np.arange(2, 24.0),
+    )
+    misses = []
+    for _ in range(20):
+        likelihood = Likelihood(cleaned(rng, theory.spectrum(0) + 9 * bump)[0])
+        weights = softmax([likelihood(theory.spectrum(0) + a * bump) for a in amplitudes])
+        misses.append((weights @ amplitudes - 9) / np.sqrt(np.cov(amplitudes, aweights=weights, ddof=0)))
+    assert 0.6 < np.sqrt(np.mean(np.square(misses))) < 1.4

@@ -1,7 +1,10 @@
 """The blind estimator of the quick job, on skies that it never saw."""
 
 import json
+import shutil
+from pathlib import Path
 
+import ducc0
 import healpy as hp
 import numpy as np
 import pytest
@@ -9,6 +12,8 @@ import sacc
 import torch
 from cobaya.model import get_model
 from cobaya.theory import Theory as CobayaTheory
+from scipy.interpolate import CubicSpline
+from scipy.special import logsumexp
 
 from hpcsim.api import UserError, open_run
 from hpcsim.bmode.galaxy import galaxy_modes
@@ -17,10 +22,14 @@ from hpcsim.bmode.harmonics import Modes, count_modes, per_mode, spectrum, to_co
 from hpcsim.bmode.inference.cleaning.neighbourhoods import inverse_cholesky
 from hpcsim.bmode.inference.cleaning.separation import Separator
 from hpcsim.bmode.inference.cleaning.weighted import WeightedSpectrum
+from hpcsim.bmode.io.export import channel_files
 from hpcsim.bmode.pipeline.apply import Analyst
 from hpcsim.bmode.sky.effects import Calibration
+from hpcsim.bmode.sky.sets import VALIDATION
+from hpcsim.engine.files import shipped
 from hpcsim.engine.streams import stream
 from hpcsim.engine.training.model import read_model
+from hpcsim.studies import new_run
 
 ELL, LENSING = np.arange(2, 48), 1.95e-6
 
@@ -50,9 +59,7 @@ def observed(rng, echo, galaxy, b, e, noise=1.0):
 
 
 @pytest.mark.parametrize("lmax", [16, 47])
-def test_the_grid_transforms_as_healpy_does(lmax):
-    import ducc0
-
+def test_the_grid_transforms_as_ducc_does(lmax):
     grid, alm = Grid(lmax), np.random.default_rng(0).standard_normal((2, count_modes(lmax)))
     maps = grid.synthesize(torch.tensor(alm[0] + 1j * alm[1], dtype=torch.complex64)[None, None])
     shape = {"ntheta": grid.rings, "nphi": 2 * grid.rings}
@@ -218,9 +225,6 @@ def test_cobaya_gives_the_same_posterior(analyst, result):
     logs = np.array(
         [[model.logpost([x, a, step]) for a in amplitudes for step in np.linspace(-3, 3, 5)] for x in grid]
     )
-    from scipy.interpolate import CubicSpline
-    from scipy.special import logsumexp
-
     fine = np.linspace(grid[0], grid[-1], 1000)
     cumulative = np.cumsum(np.exp(CubicSpline(grid, logsumexp(logs - logs.max(), axis=1))(fine)))
     found = np.interp([0.15866, 0.5, 0.84134], cumulative / cumulative[-1], fine)
@@ -230,8 +234,6 @@ def test_cobaya_gives_the_same_posterior(analyst, result):
 
 
 def test_the_prior_on_r_widens_without_training(quick, result, echo, galaxy, theory):
-    from hpcsim.bmode.io.export import channel_files
-
     rng, run = np.random.default_rng(5), open_run(quick)
     sky = observed(
         rng, echo, galaxy, *(gaussian(rng, cl, 1) for cl in (theory.spectrum(0.3), theory.e_spectrum(0.3)))
@@ -249,8 +251,6 @@ def test_the_prior_on_r_widens_without_training(quick, result, echo, galaxy, the
 
 
 def test_scoring_resumes_and_a_new_prior_keeps_the_network(hpcsim, tiny, tmp_path):
-    import shutil
-
     folder = shutil.copytree(tiny, tmp_path / "run")
     command, before = (
         ["run", folder / "job.toml", "--out", folder, "--ranks", 1],
@@ -267,3 +267,33 @@ def test_scoring_resumes_and_a_new_prior_keeps_the_network(hpcsim, tiny, tmp_pat
     assert (open_run(folder).scored().r > before.r).any()
     affected = hpcsim(*command, "--set", "errors.gain=0.01", check=False).stderr
     assert "This affects reduced.zarr/robust, models/robust, scored.zarr/evaluation." in affected
+
+
+@pytest.mark.parametrize(
+    ("size", "each", "skies"), [(40_000, 2, 1000), (200_000, 10, 2000), (5_000_000, 25, 20_000)]
+)
+def test_a_part_of_the_training_set_has_its_share_of_validation_skies(size, each, skies):
+    sets = [
+        f"simulation={{realizations={size}, realizations_per_galaxy={each}}}",
+        f"training.robust.skies={skies}",
+    ]
+    study = new_run("bmode-quick", Path(), sets).study
+    split = np.concatenate([study.sets["train"].split(block) for block in study._robust._blocks])
+    assert len(split) == skies and 0.04 < np.mean(split == VALIDATION) < 0.16
+
+
+def test_a_prior_that_ends_below_a_tested_r_is_refused():
+    with pytest.raises(UserError, match=r"lies beyond priors\.r_max"):
+        new_run("bmode-quick", Path(), ["priors.r_max=0.005"])
+
+
+def test_a_tables_knee_reddens_the_noise_with_either_sign_of_its_slope(echo, tmp_path):
+    header, *rows = (shipped("bmode") / "missions/echo.csv").read_text().splitlines()[1:]
+    lines = [f"{header},ell_knee,alpha_knee", *(f"{row},20,{(-1) ** n * 2}" for n, row in enumerate(rows))]
+    (tmp_path / "red.csv").write_text("\n".join(lines))
+    red, white = (
+        new_run("bmode-quick", Path(), [f"instrument.file={tmp_path}/red.csv", *more]).study.observatory.noise
+        for more in ([], ["instrument.ignore=[ell_knee]"])
+    )
+    np.testing.assert_allclose(red, echo.noise_spectra(47) * (1 + (20 / ELL) ** 2))
+    np.testing.assert_array_equal(white, echo.noise_spectra(47))

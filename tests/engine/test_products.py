@@ -81,8 +81,8 @@ def test_removing_an_estimator_keeps_all_other_work(hpcsim, tmp_path):
     assert "robust" not in (tmp_path / "report/metrics.csv").read_text()
     assert checksums(tmp_path, ["reduced.zarr", "models"]) == before
     (tmp_path / "reduced.zarr/train/cl_ilc/c.0.0").unlink()
-    (tmp_path / "reduced.zarr/train/summary/c.0.0").unlink()
-    hpcsim("verify", tmp_path)  # makes that chunk without the inputs of robust
+    (tmp_path / "sims.zarr/train/foreground_alm/c.0.0.0").unlink()
+    hpcsim("verify", tmp_path)  # makes those chunks again, with no E
     assert "train: already done" in hpcsim(*command).stdout
     assert checksums(tmp_path, ["reduced.zarr", "models"]) == before
 

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 from kills import checksums
 
-from hpcsim.api import open_run
+from hpcsim.api import UserError, open_run, plan
 from hpcsim.engine.training.model import read_model
 from hpcsim.studies import existing_run
 
@@ -193,3 +193,13 @@ def test_verify_names_a_damaged_model(hpcsim, thawed):
 def test_another_programs_provenance_is_not_taken_for_a_runs(hpcsim, tmp_path):
     (tmp_path / "provenance.json").write_text('{"format_version": "1.0"}')
     assert "is no hpcsim run" in hpcsim("run", "bmode-quick", "--out", tmp_path, check=False).stderr
+
+
+def test_a_stored_runs_job_is_todays_when_it_is_run_again(thawed):
+    folder = thawed("bmode-seeds")[0]
+    assert "scored.zarr" in plan(open_run(folder).job).stores
+    table = next(folder.glob("inputs/*/channels.csv"))
+    header, *rows = table.read_text().split()
+    table.write_text("\n".join([f"{header},ell_knee,alpha_knee", *(f"{row},30,2" for row in rows)]))
+    with pytest.raises(UserError, match="discards all its work"):
+        open_run(folder).model()

@@ -5,7 +5,6 @@ gain and of a theory's own further parameters is expanded to second order, and i
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -45,11 +44,16 @@ class Likelihood:
         self.sky, self._low = sky, sky.last_low - 1
         self._windows = sky.windows[sky.edges.index(sky.last_low + 1) :, self._low :]
 
-    @cached_property
-    def _high_precision(self) -> np.ndarray:
-        """At one level for all bands: each band's own would favour those that happen to be low."""
-        level = max(np.average(self.sky.high, weights=1 / self.sky.high_scatter.diagonal()), 0)
-        return np.linalg.inv(self._windows @ self.sky.high_covariance(level) @ self._windows.T)
+    def _high_bands(self, cl: np.ndarray, changes: np.ndarray) -> Expansion:
+        """Of spectra (theory, high ell) and their `changes` (parameter, theory, high ell). Each has its own scatter."""
+        sky, windows = self.sky, self._windows
+        scaled = windows * (cl.clip(0) + sky.high_error)[:, None]
+        covariance = scaled @ sky.high_scatter @ scaled.mT + windows @ sky.high_levels @ windows.T
+        miss, moves = (sky.high - cl) @ windows.T, changes.swapaxes(0, 1) @ windows.T
+        precision = np.linalg.inv(covariance)
+        solved = precision @ miss[..., None]
+        value = -(np.sum(miss * solved[..., 0], axis=1) + np.linalg.slogdet(covariance)[1]) / 2
+        return Expansion(value, (moves @ solved)[..., 0], moves @ precision @ moves.mT)
 
     def _low_modes(
         self, base: np.ndarray, shape: np.ndarray, amounts: np.ndarray, slopes: np.ndarray, levels: np.ndarray
@@ -91,17 +95,11 @@ class Likelihood:
         value, score, curvature = self._low_modes(
             per_mode(base[:low]), per_mode(shape[:low]), amounts, per_mode(changes[..., :low]), levels
         )
-        miss, moves = (
-            (sky.high - cl[:, low:]) @ self._windows.T,
-            changes[..., low:].swapaxes(0, 1) @ self._windows.T,
-        )
-        value -= (
-            np.sum(miss @ self._high_precision * miss, axis=1) / 2
-            + np.sum((levels / sky.low_spreads) ** 2) / 2
-        )
-        score[:, LEVELS:] += (moves @ self._high_precision @ miss[..., None])[..., 0]
+        high = self._high_bands(cl[:, low:], changes[..., low:])
+        value += high.value - np.sum((levels / sky.low_spreads) ** 2) / 2
+        score[:, LEVELS:] += high.score
         score[:, :LEVELS] -= levels / sky.low_spreads**2
-        curvature[:, LEVELS:, LEVELS:] += moves @ self._high_precision @ moves.mT
+        curvature[:, LEVELS:, LEVELS:] += high.curvature
         return Expansion(value, score, curvature + np.diag([*sky.low_spreads**-2, *precisions]))
 
     @staticmethod

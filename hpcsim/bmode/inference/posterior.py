@@ -115,7 +115,7 @@ def _over_tau(
         value, mean, variance = expansion.fixed(list(held)).integrated()
         at_nodes = np.column_stack([value, lensing + mean[:, -1], variance[:, -1]])
         terms.append(_between(nodes, at_nodes, r * np.exp(scaling * step)))
-    logs, means, variance = np.moveaxis(terms, -1, 0)
+    logs, means, variance = np.transpose(terms, (2, 0, 1))
     shares, total = softmax(logs, axis=0), logsumexp(logs, axis=0)
     mean = np.sum(shares * means, axis=0)
     return np.exp(total - total.max()), mean, np.sum(shares * (variance + (means - mean) ** 2), axis=0)

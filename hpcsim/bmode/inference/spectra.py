@@ -84,14 +84,11 @@ class CleanedSky:
             covariance if len(self.basis) == self.basis.shape[1] else self.basis.T @ covariance @ self.basis
         )
 
-    def high_covariance(self, signal: np.ndarray | float) -> np.ndarray:
-        """Of `high`, for a CMB with this spectrum at the high multipoles."""
-        total, band = (
-            signal + self.high_error,
-            np.repeat(self.edges[:-1], np.diff(self.edges))[-len(self.high) :],
-        )
-        levels = level_covariance(self.high_parts, self.high_spreads, band == band[:, None])
-        return self.high_scatter * np.outer(total, total) + levels
+    @cached_property
+    def high_levels(self) -> np.ndarray:
+        """The part of the covariance of `high` that comes from not knowing the error's level."""
+        band = np.repeat(self.edges[:-1], np.diff(self.edges))[-len(self.high) :]
+        return level_covariance(self.high_parts, self.high_spreads, band == band[:, None])
 
 
 class Spectrum:
@@ -123,7 +120,8 @@ class Spectrum:
         covariance = np.outer(signal, signal) * (2 * self.sky.gain_rms) ** 2
         covariance[:low, :low] += 2 * self._unmixing @ self._by_ell(total**2) @ self._unmixing
         covariance[:low, :low] += self._shifts.T @ self._shifts
-        covariance[low:, low:] += self.sky.high_covariance(signal[low:])
+        power = signal[low:] + self.sky.high_error
+        covariance[low:, low:] += self.sky.high_scatter * np.outer(power, power) + self.sky.high_levels
         return covariance
 
     @property

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from hpcsim.bmode.sky.sets import SkySet
 from hpcsim.bmode.theory import Theory, compute_tau_slope, compute_theory
 from hpcsim.engine.arrays import Arrays, cached
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.job import plain
+from hpcsim.engine.job import afresh, plain
 from hpcsim.engine.parts import blaming
 from hpcsim.engine.streams import stream
 
@@ -43,6 +44,8 @@ def _instrument(job: BModeJob) -> Instrument:
     if unknown := [label for label in settings.drop if label not in table.labels]:
         raise UserError(f"instrument.drop names {unknown[0]!r}. The channels are: {', '.join(table.labels)}.")
     table = table.select([index for index, label in enumerate(table.labels) if label not in settings.drop])
+    if "ell_knee" in settings.ignore:
+        table = replace(table, ell_knee=0 * table.ell_knee, alpha_knee=0 * table.alpha_knee)
     needed = MIN_FREQUENCIES if job.has_robust or "constrained" in job.ilc.methods else MIN_CHANNELS
     if (count := len(set(table.frequency_ghz))) < needed:
         raise UserError(
@@ -216,7 +219,16 @@ class Assembly:
     @property
     def unused_columns(self) -> list[str]:
         settings = self.job.instrument
-        return unused_columns(settings.file.path) if settings.file and not settings.stored else []
+        unknown = unused_columns(settings.file.path) if settings.file and not settings.stored else []
+        return unknown + ["ell_knee"] * ("ell_knee" in settings.ignore)
+
+    @property
+    def reads_as_stored(self) -> bool:
+        """Whether today's rules find in the table the channels that a stored run was made with."""
+        try:
+            return _instrument(afresh(self.job)).rows() == self.observatory.instrument.rows()
+        except UserError:
+            return False
 
     def _folder_assumptions(self) -> list[str]:
         return [

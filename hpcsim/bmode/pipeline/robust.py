@@ -21,6 +21,7 @@ from hpcsim.bmode.theory import Theory
 from hpcsim.engine.arrays import Arrays
 from hpcsim.engine.job import recorded
 from hpcsim.engine.report.intervals import LIMITS
+from hpcsim.engine.streams import stream
 from hpcsim.engine.study import Group, Reader, Results, Variable
 
 if TYPE_CHECKING:
@@ -65,7 +66,12 @@ class RobustStages:
         """Of the training set, spread over its Galaxies if they are more than are asked for."""
         every = range(0, size := self._sets["train"].size, BLOCK)
         count = min(len(every), self._job.training.robust.skies // BLOCK)
-        starts = (every[index * len(every) // count] for index in range(count))
+        ends = np.arange(count + 1) * len(every) // count
+        # One at random from each stretch, since an even stride can miss every Galaxy of the validation split.
+        starts = (
+            every[index]
+            for index in stream(self._job.seed, "train", "robust skies", 0).integers(ends[:-1], ends[1:])
+        )
         return [range(start, min(start + BLOCK, size)) for start in starts]
 
     def samples_group(self) -> Group:
@@ -130,6 +136,7 @@ class RobustStages:
             **job.priors.model_dump(),
         )
         limit = skies.set.prior.pieces[0].high if skies.set.prior else priors.r_max
+        priors = replace(priors, r_max=max(priors.r_max, limit))
         found = []
         for block, (_, views) in zip(blocks(rows), self._observed(skies, rows), strict=True):
             for r, *findings in zip(

@@ -360,6 +360,9 @@ class BModeJob(Job):
         cases = self.evaluation.stress
         if any(case.bump and case.bump.last > self.sky.lmax for case in cases):
             raise ValueError(f"a stress case has a bump beyond sky.lmax = {self.sky.lmax}")
+        highest = max(r for grid in (self.evaluation.r, *(case.r or [] for case in cases)) for r in grid)
+        if highest > self.priors.r_max:
+            raise ValueError(f"r = {highest} is tested, but lies beyond priors.r_max = {self.priors.r_max}")
         return self
 
     @model_validator(mode="after")

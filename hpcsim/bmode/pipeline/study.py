@@ -203,19 +203,15 @@ class BModeStudy(Study):
         if not self.job.has_robust:
             raise UserError(f"This run has no estimator robust, and {_ONLY_ROBUST}")
         if not self.job.uses_robust:
-            command = [
-                "hpcsim",
-                "run",
-                f"{folder}/job.toml",
-                "--out",
-                str(folder),
-                "--redo",
-                "--set",
-                "training.robust={}",
-            ]
+            command = ["hpcsim", "run", f"{folder}/job.toml", "--out", str(folder), "--redo"]
+            cost = (
+                "keeps the simulations and paper"
+                if self.assembly.reads_as_stored
+                else "discards all its work, since its instrument table is now read differently (see CHANGELOG.md)"
+            )
             raise UserError(
                 "This run's robust is that of hpcsim 0.1.0, which reports what it was trained to expect. "
-                f"Train today's, which keeps the simulations and paper: {shlex.join(command)}"
+                f"Train today's, which {cost}: {shlex.join([*command, '--set', 'training.robust={}'])}"
             )
         return "robust"
 

@@ -239,14 +239,16 @@ class Run:
         jobfile.write_job(path, self.job)
         for product in self.products.values():
             product.reset() if product in stale else product.note()
-        if changed.get("train"):
-            self._outdate_other_models()
+        self._outdate_other_work([group for group in changed if changed[group]])
         provenance.note_inputs(self.folder, inputs)
 
-    def _outdate_other_models(self) -> None:
-        """Those that the job leaves out for now. A record with a key that no job has is stale."""
-        for path in self.records.glob("models/*/settings.json"):
-            if path.parent.name not in self.study.models():
+    def _outdate_other_work(self, changed: Collection[str]) -> None:
+        """What the job leaves out for now, and was made from the old files. A key that no job has makes it stale."""
+        own = [product.records for product in self.products.values()]
+        for path in self.records.glob("*/*/settings.json"):
+            store, name = path.parent.parts[-2:]
+            source = name if (self.records / "sims" / name).exists() else "train"
+            if path.parent not in own and store != "sims" and source in changed:
                 write_json(path, (read_json(path) or {}) | {"its outside data": "older"})
 
     def require(self, stage: str) -> None:
