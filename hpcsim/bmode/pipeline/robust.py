@@ -135,8 +135,10 @@ class RobustStages:
             lensing=job.sky.lensing,
             **job.priors.model_dump(),
         )
-        limit = skies.set.prior.pieces[0].high if skies.set.prior else priors.r_max
-        priors = replace(priors, r_max=max(priors.r_max, limit))
+        limit = priors.r_max
+        if skies.set.prior:  # a test of ranks, whose skies all have the same tau
+            limit = skies.set.prior.pieces[0].high
+            priors = replace(priors, r_max=max(priors.r_max, limit), tau_sigma=0)
         found = []
         for block, (_, views) in zip(blocks(rows), self._observed(skies, rows), strict=True):
             for r, *findings in zip(
