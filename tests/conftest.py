@@ -112,7 +112,7 @@ def thawed(tmp_path):
 def retrain(hpcsim, folder):
     """Give a run of the first release today's robust, by the command that `apply` names."""
     refusal = hpcsim("apply", folder, "map.fits", "--out", folder.parent / "none", check=False).stderr
-    return hpcsim(*shlex.split(refusal.partition(": hpcsim ")[2])).stdout
+    return hpcsim(*shlex.split(refusal.partition(": hpcsim ")[2]), "--ranks", 1).stdout
 
 
 @pytest.fixture(scope="session")

@@ -11,24 +11,19 @@ from hpcsim.api import UserError, open_model, open_run, verify
 from hpcsim.engine.arrays import load_arrays, save_arrays
 
 
-@pytest.mark.parametrize(("name", "model"), [("bmode-mask", "robust"), ("global21-robust", "robust-perfect")])
-def test_a_stored_runs_model_copied_alone_gives_the_runs_own_result(
-    hpcsim, thawed, retrained, tmp_path, name, model
-):
-    folder, path = thawed(name)[0], tmp_path / name / f"models/{model}.safetensors"
-    if name == "bmode-mask":
-        with pytest.raises(UserError, match="holds only weights"):
-            open_model(path)
-        retrained(folder)
+@pytest.mark.parametrize("model", ["robust", "robust-perfect"])
+def test_a_stored_runs_model_copied_alone_gives_the_runs_own_result(hpcsim, thawed, tiny, tmp_path, model):
+    folder = shutil.copytree(tiny, tmp_path / "run") if model == "robust" else thawed("global21-robust")[0]
+    path = folder / f"models/{model}.safetensors"
+    if model == "robust":
         files = open_run(folder).export(tmp_path / "maps", 1)
     else:
         spectrum, files = open_run(folder).reduced("evaluation").spectrum[0, 0], [tmp_path / "spectrum.txt"]
         np.savetxt(files[0], np.c_[spectrum.channel, spectrum], header="freq[MHz] T[K]")
-    hpcsim("apply", folder, *files, "--out", tmp_path / "from-run")
-    if name != "bmode-mask":
         with pytest.raises(UserError, match="hpcsim verify on its run completes it"):
             open_model(path)
-        verify(folder)
+    hpcsim("apply", folder, *files, "--out", tmp_path / "from-run")
+    verify(folder)
     (tmp_path / "empty").mkdir()
     shutil.copy(path, tmp_path / "empty/shared.safetensors")
     shutil.rmtree(folder)

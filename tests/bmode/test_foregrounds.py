@@ -33,12 +33,12 @@ def direct_pysm(presets, ghz, weights=None, nside=64):
 
 
 def one_channel(ghz, bandwidth=0.0):
-    return Instrument(("only",), *np.array([[ghz], [10.0], [1.0], [bandwidth]]))
+    return Instrument.from_rows({"only": [ghz, 10.0, 1.0, bandwidth]})
 
 
 def channels(ghz, bandwidths=0.0):
     return Instrument(
-        tuple(map(str, range(len(ghz)))), *np.array(np.broadcast_arrays(ghz, 10, 1.0, bandwidths))
+        tuple(map(str, range(len(ghz)))), *np.array(np.broadcast_arrays(ghz, 10, 1.0, bandwidths, 0, 0))
     )
 
 

@@ -146,7 +146,8 @@ def test_every_channel_is_kept_and_nothing_else(tmp_path, text, labels):
 @pytest.mark.parametrize(
     ("text", "unused"),
     [
-        (with_columns("ell_knee,Notes,Alpha knee", *["30,x,-2"] * 3), ["ell_knee", "Alpha knee"]),
+        (with_columns("efficiency,Notes,Side lobe", *["30,x,-2"] * 3), ["efficiency", "Side lobe"]),
+        (with_columns("L knee,Alpha knee", *["30,-2"] * 3), []),
         (with_columns(",notes", *["30,x"] * 3), ["column 5 (no name)"]),
         (with_columns(",notes", *[",x"] * 3), []),
         ("".join(f"{n},{row}\n" for n, row in zip(["", 0, 1, 2], CLEAN.split(), strict=True)), []),

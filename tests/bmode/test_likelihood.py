@@ -12,6 +12,7 @@ from hpcsim.bmode.inference.posterior import Posterior, Priors, cell_edges, fit
 from hpcsim.bmode.inference.spectra import CleanedSky, Spectrum, band_edges
 from hpcsim.bmode.theory import compute_tau_slope
 
+pytestmark = pytest.mark.usefixtures("one_core")
 ELL, LOW, MODES = np.arange(2, 48), 11, 165
 NOISE = 2e-6
 _SHAPES = np.random.default_rng(0).standard_normal((MODES, 30)) * per_mode(ELL[:LOW] ** -1.0)[:, None]

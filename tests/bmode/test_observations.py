@@ -225,7 +225,7 @@ def test_a_repeated_frequency_needs_its_label(tmp_path):
 
 def test_wmap_is_refused_for_its_unit_and_read_with_a_manifest(data, tmp_path):
     files = sorted(data.glob("wmap7/*iqumap*"))
-    wmap = Instrument(("V", "W"), np.array([61.0, 94.0]), np.zeros(2), np.ones(2), np.zeros(2))
+    wmap = Instrument.from_rows({"V": [61.0, 0, 1, 0], "W": [94.0, 0, 1, 0]})
     with pytest.raises(UserError, match="has no unit"):
         read_channels(files, wmap, 47)
     (tmp_path / "maps.csv").write_text(

@@ -31,6 +31,7 @@ from hpcsim.engine.streams import stream
 from hpcsim.engine.training.model import read_model
 from hpcsim.studies import new_run
 
+pytestmark = pytest.mark.usefixtures("one_core")
 ELL, LENSING = np.arange(2, 48), 1.95e-6
 
 

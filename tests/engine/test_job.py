@@ -72,11 +72,19 @@ def test_every_ready_job_is_stored_as_it_was_read(path, tmp_path):
     [
         ("training.paper.learning_rate=0.01", "models/paper"),
         ("sky.pysm_nside=128", ""),
-        ("training.seed=3", "models/robust models/paper"),
+        ("training.seed=3", "models/robust models/paper scored.zarr/evaluation"),
         ("ilc.methods=[harmonic]", "reduced.zarr/evaluation"),
-        ("evaluation.realizations=7", "sims.zarr/evaluation reduced.zarr/evaluation"),
-        ("simulation.realizations=700", "sims.zarr/train reduced.zarr/train models/robust models/paper"),
-        ("mask.sky_fraction=0.7", "reduced.zarr/train reduced.zarr/evaluation models/robust models/paper"),
+        ("priors.tau_sigma=0.002", "scored.zarr/evaluation"),
+        ("errors.noise=0.1", "reduced.zarr/robust models/robust scored.zarr/evaluation"),
+        ("evaluation.realizations=7", "sims.zarr/evaluation reduced.zarr/evaluation scored.zarr/evaluation"),
+        (
+            "simulation.realizations=700",
+            "sims.zarr/train reduced.zarr/train reduced.zarr/robust models/robust models/paper scored.zarr/evaluation",
+        ),
+        (
+            "mask.sky_fraction=0.7",
+            "reduced.zarr/train reduced.zarr/evaluation models/robust models/paper scored.zarr/evaluation",
+        ),
     ],
 )
 def test_a_setting_makes_stale_only_what_depends_on_it(assignment, stale, tmp_path):

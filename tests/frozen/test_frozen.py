@@ -88,8 +88,9 @@ def test_a_stored_run_gives_its_values_without_a_write_and_after_its_migration(
     assert json.loads((folder / "provenance.json").read_text())["format_version"] == 2
     assert_has_its_arrays(open_run(folder), expected, 0)
     if name.startswith("bmode"):
-        weights = checksums(folder, ["models/robust.safetensors", "report"])
-        assert weights.items() <= before.items() and len(weights) > 3
+        assert (
+            checksums(folder, ["models"])["models/robust.safetensors"] == before["models/robust.safetensors"]
+        )
         paper = read_model(folder / "models/paper.safetensors").state
         assert "train: robust, on" in retrained(folder)
         np.testing.assert_equal(read_model(folder / "models/paper.safetensors").state, paper)

@@ -150,6 +150,8 @@ class BModeStudy(Study):
             "channels": observatory.instrument.rows(),
             "dropped": job.instrument.drop,
             "resolution": job.sky.model_dump(include={"nside", "lmax", "beam_fwhm_deg"}),
+        }
+        for_robust = {
             "lensing": job.sky.lensing,
             "tau": job.cosmology.tau,
             "errors": plain(job.errors),
@@ -158,7 +160,10 @@ class BModeStudy(Study):
         }
         names = ["window", "theory", *["tau_slope"] * (model == "robust")]
         mask = {"mask": observatory.mask_weights} if observatory.is_masked else {}
-        return Context({name: sims.read("train", name) for name in names} | mask, notes)
+        return Context(
+            {name: sims.read("train", name) for name in names} | mask,
+            notes | (for_robust if model == "robust" else {}),
+        )
 
     def report(self, results: Results) -> Page:
         from hpcsim.bmode.report.assessment import Assessment
