@@ -9,7 +9,7 @@ run: setup
 	$(BIN)/hpcsim run bmode-quick --out runs/bmode-quick
 
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: setup
 	$(BIN)/ruff check .

@@ -55,6 +55,15 @@ def hpcsim():
     return call
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process takes a whole file, or all the files that share the quick job, so that each run is made once."""
+    sharing = {item.path for item in items if "quick" in item.fixturenames}
+    for item in items:
+        group = "quick" if item.path in sharing else f"{item.path.parent.name}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

@@ -101,11 +101,13 @@ def mean_spectra(ell: np.ndarray, cases: Sequence[Case], name: str) -> Figure:
         shifted = ell + 0.6 * ((index + 0.5) / len(cases) - 0.5)
         bottom.errorbar(shifted, error.mean(axis=0), error.std(axis=0), fmt=".", color=colour(index), lw=0.7)
     bottom.axhline(0, color="black", lw=0.8)
-    log_y(top)
+    signed_log_y(top)
     top.set(ylabel=CL, title=f"r = {cases[0].r:g}: {name} (solid) and the ILC (dashed)")
     top.legend(ncols=4, fontsize=9)
     bottom.set(xlabel=ELL, ylabel="(estimate − true) / mean true")
-    bottom.set_ylim(*np.clip(bottom.get_ylim(), -2, 3))
+    bottom.set_yscale("symlog", linthresh=1, linscale=2)
+    bottom.yaxis.set_major_formatter("{x:g}")
+    bottom.autoscale(axis="y")
     return figure
 
 
