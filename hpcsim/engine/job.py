@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails, core_schema
@@ -109,7 +109,7 @@ def input_files(value: object) -> Iterator[InputFile]:
 def afresh(settings: S) -> S:
     """The same values, without what a study has noted about the stored run that they were read from."""
     values = {name: afresh(value) if isinstance(value, Settings) else value for name, value in settings}
-    return type(settings).model_construct(settings.model_fields_set, **values)
+    return cast(S, type(settings).model_construct(settings.model_fields_set, **values))
 
 
 def plain(settings: BaseModel, *, without: set[str] | None = None) -> dict[str, Any]:
