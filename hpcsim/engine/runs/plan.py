@@ -10,7 +10,7 @@ from hpcsim.engine.study import Table
 
 SPARE_BYTES = 20_000_000  # models, logs and the report
 PROCESS_BYTES = 400_000_000  # Python and its libraries
-TRAINING_BYTES = 600_000_000  # with torch, and a window of samples
+TRAINING_BYTES = 800_000_000  # with torch, and a window of samples
 COPIES_OF_A_CHUNK = 5  # the arrays, Zarr's buffers and the work in between
 
 
