@@ -71,7 +71,18 @@ def test_other_form_and_unused_channels_change_nothing(edges_run, edges_file, tm
     first, second = (applied(edges_run, tmp_path / name) for name in ("plain.csv", "other.csv"))
     assert first["channels_used"] == second["channels_used"] == 121
     for name, (_, error) in EDGES_FIT.items():
-        assert first["parameters"][name] == pytest.approx(second["parameters"][name], abs=error / 5)
+        # The sampler amplifies rounding into other draws, which scatter most in the tails.
+        for key, share in {
+            "best_fit": 0.01,
+            "median": 0.2,
+            "lo68": 0.2,
+            "hi68": 0.2,
+            "lo95": 0.6,
+            "hi95": 0.6,
+        }.items():
+            assert first["parameters"][name][key] == pytest.approx(
+                second["parameters"][name][key], abs=share * error
+            )
 
 
 def test_the_seed_decides_the_first_weights(hpcsim, tmp_path):
