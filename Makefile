@@ -1,15 +1,17 @@
-PYTHON ?= python3
-# The tested torch. `make setup TORCH=torch` takes the newest.
-TORCH ?= torch==2.13.0
+VERSION := $(file < .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 
-.PHONY: run test lint docs setup
+.PHONY: run test test-fast lint docs setup
 
 run: setup
 	$(BIN)/hpcsim run bmode-quick --out runs/bmode-quick
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-fast: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow"
 
 lint: setup
 	$(BIN)/ruff check .
@@ -23,8 +25,12 @@ docs: setup
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+.venv/installed: pyproject.toml .python-version
+	@$(PYTHON) -V 2>/dev/null | grep -qF "Python $(VERSION)." || { \
+		echo "hpcsim needs Python $(VERSION), since healpy has no build for a later one, and $(PYTHON) is not that."; \
+		echo "Install it (uv python install $(VERSION)), or name it: make PYTHON=/path/to/python$(VERSION)"; \
+		exit 1; }
+	@$(BIN)/python -V 2>/dev/null | grep -qF "Python $(VERSION)." || $(PYTHON) -m venv --clear .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
 	$(BIN)/hpcsim build-horovod || echo "Carrying on without Horovod: one process will train."
 	touch $@

@@ -16,7 +16,7 @@ from peers import broom_ilc, broom_needlets
 
 from hpcsim.bmode import purity
 from hpcsim.bmode.harmonics import LMIN, per_mode, spectrum, to_complex
-from hpcsim.bmode.inference.posterior import Priors
+from hpcsim.bmode.inference.likelihood.posterior import Priors
 from hpcsim.bmode.inference.robust import Finding
 from hpcsim.bmode.needlets import default_peaks
 from hpcsim.bmode.report.scores import Estimate, score, score_bands, score_fits

@@ -5,7 +5,7 @@ import torch
 
 from hpcsim.bmode.grid import NODES, Grid
 from hpcsim.bmode.inference.cleaning.weighted import WeightedSpectrum
-from hpcsim.bmode.inference.spectra import CleanedSky
+from hpcsim.bmode.inference.spectra.cleaned import CleanedSky
 from hpcsim.bmode.sky.coverage import CutSky
 from hpcsim.bmode.sky.footprint import HITS_NSIDE, Footprint, Survey
 

@@ -15,7 +15,7 @@ import pymaster
 from known_noise import KnownNoise, cut_sky
 from outside_sky import camb_spectra
 
-from hpcsim.bmode.inference.spectra import Spectrum
+from hpcsim.bmode.inference.spectra.cleaned import Spectrum
 from hpcsim.bmode.io import survey, windowing
 
 

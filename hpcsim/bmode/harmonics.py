@@ -21,17 +21,17 @@ class Modes(NamedTuple):
     e: np.ndarray | None = None
 
     @staticmethod
-    def combine(function: Callable[..., np.ndarray], *skies: "Modes") -> "Modes":
+    def combine(function: Callable[..., np.ndarray], *skies: Modes) -> Modes:
         """A function of the skies' B, and of their E if all have one."""
         fields = [sky.e for sky in skies if sky.e is not None]
         return Modes(
             function(*(sky.b for sky in skies)), function(*fields) if len(fields) == len(skies) else None
         )
 
-    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Modes":
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Modes:
         return Modes.combine(function, self)
 
-    def only(self, *, e: bool) -> "Modes":
+    def only(self, *, e: bool) -> Modes:
         return self if e else Modes(self.b)
 
 

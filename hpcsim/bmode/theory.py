@@ -22,7 +22,7 @@ class Theory:
     terms: np.ndarray  # (power of r, ell), µK²
     e_terms: np.ndarray | None = None  # the same for EE, whose constant term is the lensed scalars
 
-    def up_to(self, lmax: int) -> "Theory":
+    def up_to(self, lmax: int) -> Theory:
         """BB alone."""
         return Theory(self.terms[:, : lmax - 1])
 

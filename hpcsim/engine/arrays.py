@@ -42,7 +42,7 @@ def load_arrays(path: Path) -> tuple[Arrays, Any] | None:
             header = json.loads((file.metadata() or {})["hpcsim"])
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         return (arrays, header["notes"]) if header["sha256"] == _checksum(arrays, header["notes"]) else None
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+    except OSError, SafetensorError, KeyError, TypeError, ValueError:
         return None
 
 

@@ -48,7 +48,7 @@ def read_json(path: Path) -> Any:
     """What the file holds, or None if it is absent or was cut short."""
     try:
         return json.loads(path.read_bytes())
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
+    except FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError:
         return None
 
 

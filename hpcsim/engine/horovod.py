@@ -1,7 +1,5 @@
 """Horovod's one home: building it, and summing tensors over ranks. To replace Horovod, edit this file."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import importlib.util
 import os
@@ -10,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,21 +42,6 @@ def is_built() -> bool:
         return False
     built = (read_json(Path(spec.origin).with_name("metadata.json")) or {}).get("pytorch", "")
     return built.split("+")[0] == importlib.metadata.version("torch").split("+")[0]
-
-
-def unpack(archive_path: Path, folder: Path) -> None:
-    """The plain files of a tar archive. Debian 12's Python, 3.11.2, has no `filter` to keep them in `folder`."""
-    with tarfile.open(archive_path) as archive:
-        for member in archive:
-            target = (folder / member.name).resolve()
-            if not target.is_relative_to(folder.resolve()):
-                raise UserError(
-                    f"{archive_path.name} would write {member.name}, which is outside its folder."
-                )
-            if member.isfile() and (content := archive.extractfile(member)):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                target.write_bytes(content.read())
-                target.chmod(0o755 if member.mode & 0o100 else 0o644)
 
 
 def has_nccl() -> bool:
@@ -102,7 +84,7 @@ def _build(log: Path, cores: int, patches: dict[str, tuple[str, str]], flags: di
 
         pip("install", "cmake", "setuptools", "wheel", "cffi")
         pip("download", "--no-deps", "--no-build-isolation", "--dest", folder, f"horovod=={VERSION}")
-        unpack(Path(folder, f"horovod-{VERSION}.tar.gz"), Path(folder))
+        shutil.unpack_archive(Path(folder, f"horovod-{VERSION}.tar.gz"), folder, filter="data")
         source = Path(folder, f"horovod-{VERSION}")
         for name, (old, new) in patches.items():
             (source / name).write_text(re.sub(old, new, (source / name).read_text()))

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails, core_schema
@@ -46,9 +46,6 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
-S = TypeVar("S", bound=Settings)
-
-
 class Job(Settings):
     """What all jobs share. A study adds `simulation`, `evaluation`, `training` and its own sections."""
 
@@ -84,11 +81,11 @@ class InputFile:
         return content
 
     @classmethod
-    def of(cls, path: Path) -> "InputFile":
+    def of(cls, path: Path) -> InputFile:
         return cls(path.absolute(), sha256(path))
 
     @classmethod
-    def find(cls, value: object, info: ValidationInfo) -> "InputFile":
+    def find(cls, value: object, info: ValidationInfo) -> InputFile:
         if not isinstance(value, str):
             raise ValueError("must be the path of a file")
         path = (located(value, info) / Path(value).expanduser()).absolute()
@@ -115,7 +112,7 @@ def input_files(value: object) -> Iterator[InputFile]:
         yield from input_files(list((value if isinstance(value, dict) else vars(value)).values()))
 
 
-def afresh(settings: S) -> S:
+def afresh[S: Settings](settings: S) -> S:
     """The same values, without what a study has noted about the stored run that they were read from."""
     values = {name: afresh(value) if isinstance(value, Settings) else value for name, value in settings}
     return cast(S, type(settings).model_construct(settings.model_fields_set, **values))
@@ -234,7 +231,7 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     values[last] = value
 
 
-def check(model: type[S], document: Document, **context: Any) -> S:
+def check[S: Settings](model: type[S], document: Document, **context: Any) -> S:
     """The document as settings, or a UserError with a line for each mistake. parts.py reads the `context`."""
     try:
         context |= {

@@ -39,7 +39,7 @@ class Source:
     module: str = ""
 
     @classmethod
-    def find(cls, where: str, base: Path) -> "Source":
+    def find(cls, where: str, base: Path) -> Source:
         """Nothing is imported. A package's checksum is over all of its Python files."""
         package = where.partition(".")[0]
         path = base / Path(where if where.endswith(".py") else f"{where}.py").expanduser()
@@ -104,7 +104,7 @@ class Code:
     source: Source | None = None  # only where the user vouches for it
 
     @classmethod
-    def find(cls, value: object, info: ValidationInfo) -> "Code":
+    def find(cls, value: object, info: ValidationInfo) -> Code:
         if not (
             found := re.fullmatch(r"(?:(.+):)?(\w+)(?:@(\w+))?", value) if isinstance(value, str) else None
         ):
@@ -135,7 +135,7 @@ def blaming(what: str) -> Iterator[None]:
     """Report an error in a user's code in one line, with its place."""
     try:
         yield
-    except (UserError, MemoryError):
+    except UserError, MemoryError:
         raise
     except Exception as error:
         last = traceback.extract_tb(error.__traceback__)[-1]
@@ -153,7 +153,7 @@ def _storable(options: dict[str, Any]) -> dict[str, Any]:
     try:
         json.dumps(options, allow_nan=False)
         tomlkit.item(options)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             "they should be finite numbers, text, true or false, or lists and tables of those"
         ) from None

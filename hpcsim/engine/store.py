@@ -4,8 +4,6 @@ Zarr reads a missing chunk as the fill value, without an error. So a record is w
 with the size and CRC of each of its files, and a chunk that does not match it is made again.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import warnings
@@ -114,7 +112,7 @@ class Store:
             for file in [path for path in fresh.rglob("*") if path.is_file()]:
                 target = self.path / file.relative_to(fresh)
                 target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(file, target)
+                file.move(target)
             shutil.rmtree(fresh)
         with warnings.catch_warnings(action="ignore"):
             zarr.consolidate_metadata(self.path)
@@ -192,7 +190,7 @@ class Store:
         if (group, name) not in self._arrays:
             try:
                 array = zarr.open_array(self.path / group / name, mode="r+")
-            except (ValueError, FileNotFoundError):
+            except ValueError, FileNotFoundError:
                 where = self.path / group / name / "zarr.json"
                 raise UserError(f"{where} is damaged or missing. hpcsim verify writes it again.") from None
             self._arrays[group, name] = array.with_config({"write_empty_chunks": True})

@@ -9,7 +9,7 @@ from known_noise import KnownNoise, cut_sky
 from outside_sky import camb_spectra
 
 from hpcsim.bmode.harmonics import Modes, count_modes, per_mode, spectrum, to_complex
-from hpcsim.bmode.inference.spectra import Spectrum
+from hpcsim.bmode.inference.spectra.cleaned import Spectrum
 from hpcsim.bmode.io import survey, windowing
 from hpcsim.bmode.scales import Scales
 from hpcsim.bmode.sky.coverage import reach_of

@@ -18,7 +18,7 @@ from scipy.stats import kstest
 
 from hpcsim import api
 from hpcsim.bmode.harmonics import Modes, count_modes, per_mode
-from hpcsim.bmode.inference.nulls import NullTests
+from hpcsim.bmode.inference.checks.nulls import NullTests
 from hpcsim.bmode.instrument import mission, read_instrument
 from hpcsim.bmode.sky.pysm import _smooth_channel
 from hpcsim.studies import existing_run, new_run

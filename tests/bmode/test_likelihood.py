@@ -7,9 +7,9 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 from hpcsim.bmode.harmonics import per_mode, spectrum
-from hpcsim.bmode.inference.likelihood import Likelihood
-from hpcsim.bmode.inference.posterior import Posterior, Priors, cell_edges, fit
-from hpcsim.bmode.inference.spectra import CleanedSky, Spectrum
+from hpcsim.bmode.inference.likelihood.cleaned import Likelihood
+from hpcsim.bmode.inference.likelihood.posterior import Posterior, Priors, cell_edges, fit
+from hpcsim.bmode.inference.spectra.cleaned import CleanedSky, Spectrum
 from hpcsim.bmode.theory import compute_tau_slope
 
 pytestmark = pytest.mark.usefixtures("one_core")

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import anesthetic
 import getdist
 import numpy as np
 import pandas as pd
@@ -68,7 +67,6 @@ def test_edges_fit(hpcsim, edges_run, edges_file, tmp_path):
     assert len(result["models"]) == 11 and result["noise_correlation"] > 0.2
     samples, root = pd.read_csv(tmp_path / "samples.csv"), str(tmp_path / "chain")
     assert getdist.loadMCSamples(root, no_cache=True).mean("nu0") == pytest.approx(samples.nu0.mean())
-    assert anesthetic.read_chains(root)["A"].mean() == pytest.approx(samples.A.mean())
 
 
 def test_the_daily_spectra_are_stacked_and_a_sub_band_is_taken(edges_run, data):

@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from hpcsim.bmode.harmonics import LMIN, per_mode
-from hpcsim.bmode.inference.nulls import TESTS, overall
-from hpcsim.bmode.inference.posterior import DETECTION, Priors
+from hpcsim.bmode.inference.checks.nulls import TESTS, overall
+from hpcsim.bmode.inference.likelihood.posterior import DETECTION, Priors
 from hpcsim.bmode.inference.reduction import Reducer
 from hpcsim.bmode.inference.robust import Finding, Robust
 from hpcsim.bmode.sky.coverage import Seen

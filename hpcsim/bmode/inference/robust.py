@@ -15,9 +15,9 @@ from hpcsim.bmode.inference.cleaning.checks import TrainedRange
 from hpcsim.bmode.inference.cleaning.cleaner import LENSING_LEVEL, Cleaned, Cleaner
 from hpcsim.bmode.inference.cleaning.loss import Learner
 from hpcsim.bmode.inference.cleaning.separation import Separated, Separator, map_unit
-from hpcsim.bmode.inference.likelihood import Likelihood
-from hpcsim.bmode.inference.posterior import Fit, Priors, fit
-from hpcsim.bmode.inference.spectra import CleanedSky, Spectrum
+from hpcsim.bmode.inference.likelihood.cleaned import Likelihood
+from hpcsim.bmode.inference.likelihood.posterior import Fit, Priors, fit
+from hpcsim.bmode.inference.spectra.cleaned import CleanedSky, Spectrum
 from hpcsim.bmode.sky.coverage import Seen
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.sky.observatory import Observatory

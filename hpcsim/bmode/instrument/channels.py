@@ -36,15 +36,15 @@ class Instrument:
     def _arrays(self) -> list[np.ndarray]:
         return [values for values in vars(self).values() if isinstance(values, np.ndarray)]
 
-    def select(self, channels: list[int]) -> "Instrument":
+    def select(self, channels: list[int]) -> Instrument:
         labels, rows = [self.labels[channel] for channel in channels], self.rows()
         return Instrument.from_rows({label: rows[label] for label in labels}, self.curves)
 
-    def without_bands(self) -> "Instrument":
+    def without_bands(self) -> Instrument:
         """But for measured ones."""
         return replace(self, bandwidth_ghz=np.zeros(len(self)))
 
-    def without_beams(self) -> "Instrument":
+    def without_beams(self) -> Instrument:
         bands = {name: curve for name, curve in self.curves.items() if name.startswith("band")}
         return replace(self, fwhm_arcmin=np.zeros(len(self)), curves=bands)
 
@@ -56,7 +56,7 @@ class Instrument:
     @classmethod
     def from_rows(
         cls, rows: Mapping[str, Sequence[float]], curves: Mapping[str, np.ndarray] | None = None
-    ) -> "Instrument":
+    ) -> Instrument:
         labels = sorted(rows, key=lambda label: (rows[label][0], label))
         own = {name: curve for name, curve in (curves or {}).items() if name.partition(" ")[2] in labels}
         return replace(

@@ -81,7 +81,7 @@ class MapFile:
     rows: int
 
     @classmethod
-    def open(cls, path: Path) -> "MapFile":
+    def open(cls, path: Path) -> MapFile:
         with _table(path) as (table, primary):
             cards = [
                 (key.upper(), value) for header in (primary, table.header) for key, value in header.items()

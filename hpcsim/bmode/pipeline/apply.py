@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from hpcsim.bmode.inference.checks.nulls import NullTests
+from hpcsim.bmode.inference.likelihood.posterior import Priors
 from hpcsim.bmode.inference.measurement import ADVICE, measure, with_null_tests
-from hpcsim.bmode.inference.nulls import NullTests
-from hpcsim.bmode.inference.posterior import Priors
 from hpcsim.bmode.inference.robust import Robust
 from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.io.conventions import check_angles, check_frames
@@ -103,7 +103,7 @@ class Analyst:
                 result = measure(sky, maps.sources, self.robust, priors, self.observatory, window)
                 if sky.nulls:
                     result = with_null_tests(result, self._null_tests(sky))
-        except (FloatingPointError, np.linalg.LinAlgError):
+        except FloatingPointError, np.linalg.LinAlgError:
             raise UserError(
                 f"These maps lack independent noise in each channel and split. {ADVICE}"
             ) from None

@@ -6,8 +6,8 @@ from typing import Any
 from cobaya.likelihood import Likelihood as CobayaLikelihood
 
 from hpcsim.bmode.harmonics import LMIN
-from hpcsim.bmode.inference.likelihood import Likelihood
-from hpcsim.bmode.inference.spectra import CleanedSky
+from hpcsim.bmode.inference.likelihood.cleaned import Likelihood
+from hpcsim.bmode.inference.spectra.cleaned import CleanedSky
 from hpcsim.bmode.theory import CAMB_LMAX
 from hpcsim.engine.arrays import load_arrays
 from hpcsim.engine.errors import UserError

@@ -1,7 +1,5 @@
 """The stores of `robust`: the samples that it learns from, and what it finds in each test sky."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -112,7 +110,7 @@ class RobustStages:
         return finding.summary() | {"refused": refused, "r_rank": finding.fit.r.rank(r, limit=limit)}
 
     def scores(self, group: str, rows: range, results: Results) -> Arrays:
-        from hpcsim.bmode.inference.posterior import Priors
+        from hpcsim.bmode.inference.likelihood.posterior import Priors
         from hpcsim.bmode.inference.robust import Robust
 
         job, skies = self._job, Skies(self._assembly, self._sets[group], results.sims, with_e=True)

@@ -1,7 +1,5 @@
 """Plugs the B-mode study into the engine."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace

@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 from healpy import UNSEEN
 
-from hpcsim.bmode.inference.spectra import CleanedSky
+from hpcsim.bmode.inference.spectra.cleaned import CleanedSky
 from hpcsim.bmode.io.bandpowers import encode_sacc
 from hpcsim.bmode.io.fits import encode_maps
 from hpcsim.bmode.report import figures, result_figures

@@ -15,7 +15,7 @@ class Estimate:
     cl: np.ndarray
     interval: tuple[np.ndarray, np.ndarray] | None = None
 
-    def averaged(self, matrix: np.ndarray) -> "Estimate":
+    def averaged(self, matrix: np.ndarray) -> Estimate:
         ends = self.interval and (self.interval[0] @ matrix.T, self.interval[1] @ matrix.T)
         return Estimate(self.cl @ matrix.T, ends)
 

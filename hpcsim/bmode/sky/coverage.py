@@ -37,7 +37,7 @@ class Seen(NamedTuple):
         None  # pure, (sky, null, channel, mode): differences of splits, with the maps' noise
     )
 
-    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Seen":
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Seen:
         pure = self.pure.map(function)
         plain = pure if self.plain is self.pure else self.plain.map(function)
         return Seen(plain, pure, self.nulls and self.nulls.map(function))
@@ -148,7 +148,7 @@ class CutSky(WholeSky):
         return self.footprint.arrays() | (self.low._asdict() if self.scales.has_low else {})
 
     @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "CutSky":
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> CutSky:
         footprint = Footprint.from_arrays(arrays)
         return cls(
             footprint,

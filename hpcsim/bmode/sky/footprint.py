@@ -142,7 +142,7 @@ class Footprint:
     scales: Scales
 
     @classmethod
-    def of(cls, survey: Survey, lmin: int | None, lmax: int) -> "Footprint":
+    def of(cls, survey: Survey, lmin: int | None, lmax: int) -> Footprint:
         import healpy as hp
 
         filled = _without_holes(survey.kept)
@@ -175,7 +175,7 @@ class Footprint:
         }
 
     @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Footprint":
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Footprint:
         kept, filled = np.unpackbits(arrays["kept"]).astype(bool).reshape(2, -1)
         window, even = arrays["windows"].view(complex)
         return cls(kept, filled, arrays["hits"], window, even, Scales(*arrays["scales"].tolist()))

@@ -38,7 +38,7 @@ class BatchJob:
     cluster: str = ""
 
     @classmethod
-    def parse(cls, text: str) -> "BatchJob":
+    def parse(cls, text: str) -> BatchJob:
         """From `NUMBER` or `NUMBER;CLUSTER`, as sbatch --parsable answers and records/slurm.json holds."""
         return cls(*text.split(";", 1))
 

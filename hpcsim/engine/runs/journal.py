@@ -46,7 +46,7 @@ class Journal:
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         self._bars = Progress(*columns, console=Console(), transient=True, refresh_per_second=2)
 
-    def __enter__(self) -> "Journal":
+    def __enter__(self) -> Journal:
         self.path.parent.mkdir(exist_ok=True)
         self.note(state="running", host=socket.gethostname())
         if sys.stdout.isatty():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -19,7 +19,6 @@ from hpcsim.engine.study import Group, Study, Table
 from hpcsim.engine.training.model import Model
 from hpcsim.engine.training.threads import one_thread
 
-T = TypeVar("T")
 _FIRST_ROWS, _GROWTH, _LONG_ENOUGH, _STEPS = 10, 4, 0.06, 2
 # Seconds that no trial in one process sees, as benchmarks/jobs.py finds them.
 _START = {"simulate": 2.0, "reduce": 6.0, "train": 5.0, "report": 12.0}
@@ -32,7 +31,7 @@ class Cost(NamedTuple):
     working_bytes: int = 0  # what setting up kept, and the most that arrays took for a block of rows
 
 
-def _timed(work: Callable[[], T]) -> tuple[T, float]:
+def _timed[T](work: Callable[[], T]) -> tuple[T, float]:
     """By the core's clock, so that other users of a login node do not count."""
     start = time.process_time()
     return work(), time.process_time() - start

@@ -34,7 +34,7 @@ class ScanNetwork(nn.Module):
         self.log_widths = nn.Parameter(torch.tensor(widths).log().float())
 
     @classmethod
-    def of(cls, scans: Statistics) -> "ScanNetwork":
+    def of(cls, scans: Statistics) -> ScanNetwork:
         variance, modes = np.linalg.eigh(scans.variance)
         kept = variance > _LEAST_VARIANCE
         return cls(scans.mean, modes[:, kept].T.copy(), np.sqrt(variance[kept]))

@@ -39,7 +39,7 @@ class Likelihood:
     def __len__(self) -> int:
         return len(self.centre)
 
-    def __getitem__(self, spectra: slice | np.ndarray) -> "Likelihood":
+    def __getitem__(self, spectra: slice | np.ndarray) -> Likelihood:
         return replace(self, centre=self.centre[spectra], factor=self.factor[spectra])
 
     @property

@@ -28,7 +28,7 @@ class Mixture:
     roots: np.ndarray  # (spectrum, component, parameter, parameter): triangular, and whitens x - mean
 
     @classmethod
-    def around(cls, clouds: Sequence[np.ndarray]) -> "Mixture":
+    def around(cls, clouds: Sequence[np.ndarray]) -> Mixture:
         """For one spectrum: a Gaussian somewhat wider than each cloud of points (sample, parameter)."""
         logits = [logit(cloud.astype(float)) for cloud in clouds]
         spreads = [1.5 * np.cov(own.T) + 1e-8 * np.eye(own.shape[1]) for own in logits]
@@ -36,10 +36,10 @@ class Mixture:
         weights = np.full((1, len(clouds)), -math.log(len(clouds)))
         return cls(weights, np.array([[own.mean(axis=0) for own in logits]]), roots[None])
 
-    def __getitem__(self, spectra: slice | np.ndarray) -> "Mixture":
+    def __getitem__(self, spectra: slice | np.ndarray) -> Mixture:
         return Mixture(self.log_weights[spectra], self.means[spectra], self.roots[spectra])
 
-    def joined(self, other: "Mixture", share: float) -> "Mixture":
+    def joined(self, other: Mixture, share: float) -> Mixture:
         """This mixture, with `share` of its weight given to the other."""
         return Mixture(
             np.hstack([self.log_weights + np.log1p(-share), other.log_weights + np.log(share)], dtype="f4"),
@@ -47,7 +47,7 @@ class Mixture:
             np.hstack([self.roots, other.roots], dtype="f4"),
         )
 
-    def with_prior(self, share: float) -> "Mixture":
+    def with_prior(self, share: float) -> Mixture:
         """With one more component, about as wide as the ranges, in case the others miss the answer."""
         spectra, _, size = self.means.shape
         roots = np.broadcast_to(np.eye(size) / PRIOR_WIDTH, (spectra, 1, size, size))

@@ -25,7 +25,7 @@ class SignalModes:
     mean_at_nodes_k: np.ndarray  # (node,)
     from_nodes: np.ndarray  # (node, mode)
 
-    def on_channels(self, channels: np.ndarray) -> "SignalModes":
+    def on_channels(self, channels: np.ndarray) -> SignalModes:
         mean, shapes = self.mean_k[channels], self.shapes_k[:, channels]
         return SignalModes(mean, shapes, self.nodes_mhz, self.mean_at_nodes_k, self.from_nodes)
 

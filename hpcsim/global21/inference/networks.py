@@ -71,7 +71,7 @@ class MixtureNetwork(nn.Module):
         self.register_buffer("whitening", torch.eye(features))
 
     @classmethod
-    def of(cls, model: Model, targets: int) -> "MixtureNetwork":
+    def of(cls, model: Model, targets: int) -> MixtureNetwork:
         """With the shape that the stored weights have."""
         width, features = model.state["first.weight"].shape
         layers = 1 + sum(name.startswith("hidden") and name.endswith("bias") for name in model.state)

@@ -27,7 +27,7 @@ def _feko(path: Path) -> Beam:
             [np.loadtxt(re.findall(r"(?im)^\s*az(.*)$", block) or ["x"], ndmin=2) for block in parts[1::2]]
         )
         azimuth, decibels = rows[0, :, 0], rows[..., 1:]
-    except (ValueError, IndexError, EOFError, lzma.LZMAError, gzip.BadGzipFile):
+    except ValueError, IndexError, EOFError, lzma.LZMAError, gzip.BadGzipFile:
         raise UserError(
             f"{path} is cut short, or is no FEKO beam. {_LAYOUT} from the horizon to the zenith."
         ) from None

@@ -22,11 +22,11 @@ class Days:
     lst_hours: np.ndarray  # (spectrum), NaN where none is given
     bins: np.ndarray
 
-    def only(self, chosen: np.ndarray) -> "Days":
+    def only(self, chosen: np.ndarray) -> Days:
         names = ("spectra_k", "weights", "lst_hours", "bins")
         return replace(self, **{name: getattr(self, name)[chosen] for name in names})
 
-    def within(self, band_mhz: Sequence[float] | np.ndarray) -> "Days":
+    def within(self, band_mhz: Sequence[float] | np.ndarray) -> Days:
         """Without the spectra that have too few channels there."""
         weights = self.weights * (
             (band_mhz[0] - 1e-6 <= self.frequency_mhz) & (self.frequency_mhz <= band_mhz[1] + 1e-6)

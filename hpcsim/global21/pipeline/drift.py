@@ -1,7 +1,5 @@
 """The study of drift scans, as the engine sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What the robust estimator finds in each test spectrum, under the job's own foreground and noise."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 

@@ -103,7 +103,7 @@ class Telescope(NamedTuple):
     @classmethod
     def of(
         cls, beam: Beam, frequency_mhz: np.ndarray, *, latitude_deg: float, azimuth_deg: float, bins: int
-    ) -> "Telescope":
+    ) -> Telescope:
         own = beam.frequency_mhz
         used = slice(
             max(np.searchsorted(own, frequency_mhz[0] * (1 - MARGIN), "right") - 1, 0),

@@ -75,7 +75,7 @@ class Experiment:
     def is_foreground_bounded(self) -> bool:
         return getattr(self.foreground, "bounded", True) and not self.is_free
 
-    def on_channels(self, channels: np.ndarray, weights: np.ndarray | None = None) -> "Experiment":
+    def on_channels(self, channels: np.ndarray, weights: np.ndarray | None = None) -> Experiment:
         weights = self.weights[channels] if weights is None else weights
         return replace(self, frequency_mhz=self.frequency_mhz[channels], weights=weights)
 

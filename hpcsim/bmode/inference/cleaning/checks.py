@@ -24,7 +24,7 @@ class Checks(NamedTuple):
     decorrelation: np.ndarray  # of neighbours: 1 - correlation
 
     @classmethod
-    def measure(cls, covariance: np.ndarray, finest: np.ndarray, noise: np.ndarray) -> "Checks":
+    def measure(cls, covariance: np.ndarray, finest: np.ndarray, noise: np.ndarray) -> Checks:
         """From the channels' covariance over all multipoles, and over the highest, where the table has `noise`."""
         power, cmb = np.log(np.diagonal(covariance, axis1=1, axis2=2)), noise**-0.5
         neighbours = np.diagonal(covariance, 1, axis1=1, axis2=2) / np.exp((power[:, 1:] + power[:, :-1]) / 2)
@@ -34,7 +34,7 @@ class Checks(NamedTuple):
         return cls(own, np.median(own, axis=1, keepdims=True), power, np.diff(power), np.log1p(-neighbours))
 
     @classmethod
-    def unpack(cls, packed: np.ndarray) -> "Checks":
+    def unpack(cls, packed: np.ndarray) -> Checks:
         channels = (packed.shape[-1] + 1) // 4
         return cls(*np.split(packed, np.cumsum([channels, 1, channels, channels - 1]), axis=-1))
 

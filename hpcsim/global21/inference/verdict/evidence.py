@@ -41,7 +41,7 @@ class _Density:
     hypothesis: Hypothesis
     offset: float  # so that single precision holds it
 
-    def __getitem__(self, _: np.ndarray) -> "_Density":
+    def __getitem__(self, _: np.ndarray) -> _Density:
         return self
 
     def log_density(self, unit: np.ndarray) -> np.ndarray:
@@ -93,7 +93,7 @@ class Evidence:
     @classmethod
     def of(
         cls, models: Sequence[Model], family: Family, rng: np.random.Generator, effort: int = 1
-    ) -> "Evidence":
+    ) -> Evidence:
         """`effort` multiplies the particles.
 
         From the prior, the sampler finds a sharp peak late or not at all, and is off by several in ln Z. So each

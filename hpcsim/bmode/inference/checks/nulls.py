@@ -91,5 +91,5 @@ class NullTests:
             template = other / per_mode(np.sqrt(spectrum(other).sum(axis=0)))
             simulated = self._statistics(self._simulated[channel % len(self._simulated)], template)
             for row, null in zip(found, nulls[:, channel], strict=True):
-                row[channel] = list(map(_p_value, self._statistics(null, template), simulated))
+                row[channel] = list(map(_p_value, self._statistics(null, template), simulated, strict=True))
         return found

@@ -8,7 +8,7 @@ from scipy.interpolate import CubicSpline, PPoly
 from scipy.special import logsumexp, ndtr, softmax
 
 from hpcsim.bmode.harmonics import LMIN, multipoles
-from hpcsim.bmode.inference.likelihood import LEVELS, Expansion, Likelihood
+from hpcsim.bmode.inference.likelihood.cleaned import LEVELS, Expansion, Likelihood
 from hpcsim.bmode.theory import Theory
 from hpcsim.engine.report.intervals import LIMITS
 

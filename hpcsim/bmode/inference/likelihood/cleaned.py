@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import eigh
 
-from hpcsim.bmode.inference.spectra import CleanedSky
+from hpcsim.bmode.inference.spectra.cleaned import CleanedSky
 
 LEVELS = 2  # the first parameters of an expansion: the logarithms of the levels of `CleanedSky.uncertain`
 _MAX_STEP = 1.5  # of a level, from the network's
@@ -23,7 +23,7 @@ class Expansion(NamedTuple):
     score: np.ndarray  # (theory, parameter)
     curvature: np.ndarray  # (theory, parameter, parameter)
 
-    def fixed(self, steps: Sequence[np.ndarray]) -> "Expansion":
+    def fixed(self, steps: Sequence[np.ndarray]) -> Expansion:
         """With each of the last parameters held at its step for each theory."""
         free, held = self.score.shape[1] - len(steps), np.transpose(steps)
         pull = (self.curvature[:, :, free:] @ held[..., None])[..., 0]

@@ -1,0 +1,1 @@
+"""Whether observed maps are the sky that their headers claim."""

@@ -1,0 +1,1 @@
+"""From band powers and low modes to a posterior."""

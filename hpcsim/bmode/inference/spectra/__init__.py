@@ -1,0 +1,1 @@
+"""From maps to band powers, with their windows and covariance."""
