@@ -1,10 +1,8 @@
 """The whole product from Python. The command line calls these functions, and docs/python.md has examples."""
 
-from __future__ import annotations
-
 import json
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,17 +49,27 @@ JobLike = Job | Place | Mapping[str, Any]
 Code = Sequence[Place]  # the files or modules of a run's parts, for which the caller vouches
 
 
+def _path(place: Place) -> Path:
+    return Path(place).expanduser()
+
+
+def _paths(files: Iterable[Place]) -> list[Path]:
+    if isinstance(files, Place):
+        raise UserError(f"Give a list of files, and not the one path {files}.")
+    return list(map(_path, files))
+
+
 def load_job(job: Place | Mapping[str, Any], changes: Changes = ()) -> Job:
     """A checked job, from a ready job's name, a TOML file, or a dict such as `{"study": "bmode", "seed": 2}`.
 
     `changes` is a dict by dotted key, such as `{"sky.lmax": 32}`, in which a dict as a value replaces its whole
     section. Any parts that the job names are imported.
     """
-    return checked_job(job, changes, trusted=True)
+    return checked_job(_path(job) if isinstance(job, Place) else job, changes, trusted=True)
 
 
 def _run(job: JobLike, out: Place) -> Run:
-    return run_of(afresh(job) if isinstance(job, Job) else load_job(job), Path(out))
+    return run_of(afresh(job) if isinstance(job, Job) else load_job(job), _path(out))
 
 
 def _ranks(ranks: int | None) -> int:
@@ -112,18 +120,18 @@ def run_job(job: JobLike, out: Place, **options: Any) -> FinishedRun:
 
 def submit(job: JobLike, out: Place, site: Place, *, dry_run: bool = False, redo: bool = False) -> list[str]:
     """Submit the stages to SLURM as a chain. Returns a line for each."""
-    return _submit.submit(_run(job, out), check(Site, read_toml(Path(site))), dry_run=dry_run, redo=redo)
+    return _submit.submit(_run(job, out), check(Site, read_toml(_path(site))), dry_run=dry_run, redo=redo)
 
 
 def status(folder: Place) -> str:
     """What is done, what is left and what failed."""
-    run = existing_run(Path(folder))
+    run = existing_run(_path(folder))
     return "\n".join(_status.describe(run, slurm.job_states(run.folder)))
 
 
 def verify(folder: Place, *, code: Code = ()) -> None:
     """Check every stored chunk, and make the damaged ones again."""
-    _stages.verify(existing_run(Path(folder), code))
+    _stages.verify(existing_run(_path(folder), code))
 
 
 def _export(run: Run, out: Place, realization: int, redo: bool, **options: Any) -> list[Path]:
@@ -134,10 +142,10 @@ def _export(run: Run, out: Place, realization: int, redo: bool, **options: Any) 
     run.refuse_stale("Restore its job.toml.")
     run.require("reduce")
     paths = []
-    with delivering(Path(out), "export", request=repr((realization, options)), redo=redo) as staged:
+    with delivering(_path(out), "export", request=repr((realization, options)), redo=redo) as staged:
         for name, content in run.study.export(run.sims, realization, **options):
             (staged / name).write_bytes(content)
-            paths.append(Path(out, name))
+            paths.append(_path(out) / name)
     return paths
 
 
@@ -153,7 +161,7 @@ def export(
     code: Code = (),
 ) -> list[Path]:
     """Write one simulated B-mode sky as a FITS file for each channel. The run need not be trained."""
-    run = existing_run(Path(folder), code)
+    run = existing_run(_path(folder), code)
     return _export(run, out, realization, redo, group=group, foreground=foreground, nside=nside)
 
 
@@ -162,7 +170,7 @@ class TrainedModel:
 
     def __init__(self, model: Model, estimator: Estimator, folder: Path = Path("RUN")) -> None:
         self.study, self.name, self.origin, self._estimator = model.study, model.name, model.origin, estimator
-        self._folder = folder
+        self.tests, self._folder = model.tests, folder
 
     def _signed(self, measure: Callable[[], xr.Dataset]) -> xr.Dataset:
         import hpcsim.results  # noqa: F401 (it registers the accessor)
@@ -174,16 +182,21 @@ class TrainedModel:
             raise UserError(
                 f"{error}: {shlex.join(['hpcsim', 'run', job, '--out', out, '--set', error.change])}"
             ) from None
+        stated = [f"The model's own tests: {self.tests.summary}"]
         return result.assign_attrs(
-            study=self.study, model=self.name, origin=json.dumps(self.origin, indent=1)
+            study=self.study,
+            model=self.name,
+            origin=json.dumps(self.origin, indent=1),
+            calibration=json.dumps(vars(self.tests)),
+            assumptions=[*result.assumptions, *stated * self.tests.passed],
+            cautions=[*stated * (not self.tests.passed), *result.cautions],
         )
 
-    def apply_files(self, files: Sequence[Place] = (), **options: Any) -> xr.Dataset:
+    def apply_files(self, files: Iterable[Place] = (), **options: Any) -> xr.Dataset:
         """What `hpcsim apply` finds in these files. `options` are its flags, such as `manifest` or `column`."""
-        if isinstance(files, Place):
-            raise UserError(f"Give a list of files, and not the one path {files}.")
         given = {name: value for name, value in options.items() if value is not None}
-        return self._signed(lambda: self._estimator.apply_files(list(map(Path, files)), given))
+        given |= {"manifest": _path(given["manifest"])} if "manifest" in given else {}
+        return self._signed(lambda: self._estimator.apply_files(_paths(files), given))
 
     def apply(self, *arrays: Any, **options: Any) -> xr.Dataset:
         """What `hpcsim apply` would find in these arrays.
@@ -199,7 +212,7 @@ class TrainedModel:
 
 def open_model(path: Place, *, code: Code = ()) -> TrainedModel:
     """A file from a run's folder `models`, wherever it lies now."""
-    model = read_lone_model(Path(path))
+    model = read_lone_model(_path(path))
     return TrainedModel(model, study_type(model.study, path).estimator(model, named_sources(code)))
 
 
@@ -266,7 +279,7 @@ class FinishedRun:
         return self._models[name]
 
     def apply_files(
-        self, files: Sequence[Place] = (), *, instrument: str | None = None, **options: Any
+        self, files: Iterable[Place] = (), *, instrument: str | None = None, **options: Any
     ) -> xr.Dataset:
         """`TrainedModel.apply_files`, with the run's model."""
         return self.model(instrument).apply_files(files, **options)
@@ -278,15 +291,16 @@ class FinishedRun:
 
 def open_run(folder: Place, *, code: Code = ()) -> FinishedRun:
     """A trained run. `code` names the files or modules of its parts, where they are needed and you trust them."""
-    return FinishedRun(existing_run(Path(folder), code))
+    return FinishedRun(existing_run(_path(folder), code))
 
 
 def apply(
-    source: Place, files: Sequence[Place], out: Place, *, redo: bool = False, code: Code = (), **options: Any
+    source: Place, files: Iterable[Place], out: Place, *, redo: bool = False, code: Code = (), **options: Any
 ) -> list[str]:
     """`hpcsim apply`, for a run folder or a model file. Returns the lines that it prints."""
-    applied = open_run(source, code=code) if Path(source).is_dir() else open_model(source, code=code)
-    request = repr((Path(source).name, sorted(Path(file).name for file in files), sorted(options.items())))
-    with delivering(Path(out), "result", request=request, redo=redo) as staged:
+    files, out = _paths(files), _path(out)
+    applied = open_run(source, code=code) if _path(source).is_dir() else open_model(source, code=code)
+    request = repr((_path(source).name, sorted(file.name for file in files), sorted(options.items())))
+    with delivering(out, "result", request=request, redo=redo) as staged:
         page = applied.apply_files(files, **options).hpcsim.write(staged)
-    return [*page.lines, str(Path(out, "index.html"))]
+    return [*page.lines, str(out / "index.html")]

@@ -1,8 +1,8 @@
 """`result.hpcsim`: the figures, page and files of the xarray Dataset that `apply` gives."""
 
-from __future__ import annotations
-
 import html
+import json
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,7 +29,14 @@ class Drawing:
     def page(self) -> Page:
         if "study" not in self._result.attrs:
             raise UserError("This Dataset is no result of apply, or has lost its attributes.")
-        return study_type(self._result.attrs["study"], "The result").page(self._result)
+        page = study_type(self._result.attrs["study"], "The result").page(self._result)
+        if "calibration" not in self._result.attrs:  # no trained model made it
+            return page
+        tests = json.loads(self._result.attrs["calibration"])
+        page = replace(page, result={**(page.result or {}), "calibration": tests})
+        if tests["passed"]:
+            return page
+        return replace(page, headline=f"This model has not passed its own tests. {page.headline}")
 
     @property
     def _appendix(self) -> dict[str, str]:
@@ -50,9 +57,9 @@ class Drawing:
 
     def save(self, out: str | Path, *, redo: bool = False) -> Path:
         """Write what `hpcsim apply` does. Returns the page's path."""
-        with delivering(Path(out), "result", request="save", redo=redo) as staged:
+        with delivering(out := Path(out).expanduser(), "result", request="save", redo=redo) as staged:
             self.write(staged)
-        return Path(out, "index.html")
+        return out / "index.html"
 
     def _repr_html_(self) -> str:
         """In a frame, so that the page's style does not reach the notebook."""

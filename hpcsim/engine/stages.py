@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from hpcsim.engine import horovod
 from hpcsim.engine.cluster.launch import Ranks, Resources, refuse_outer_launcher
@@ -83,6 +84,8 @@ def _report(run: Run, resources: Resources, journal: Journal) -> None:
         make_all(run, "scored", chunks, resources, journal)
     with one_thread():
         page = run.study.report(run)
+    for name, tests in page.tests.items():
+        run.store_model(name, replace(run.model(name), tests=tests))
     appendix = {
         "The job": (run.folder / "job.toml").read_text(),
         "Software and outside data": json.dumps(provenance.read(run.folder), indent=1),

@@ -1,7 +1,5 @@
 """What a study tells the engine: the layout of its stores, and how to fill a chunk of them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -105,7 +103,10 @@ class Results(Protocol):
 
 
 class Estimator(Protocol):
-    """A model, ready for a user's data. A result's attributes hold its `assumptions` and `cautions`."""
+    """A model, ready for a user's data. A result's attributes hold its `assumptions` and `cautions`.
+
+    It claims no detection if the model's `tests.missed_grossly`.
+    """
 
     def apply_files(self, files: Sequence[Path], options: Mapping[str, Any]) -> xr.Dataset:
         """`options` holds the flags of `hpcsim apply` that were given, by name."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from hpcsim.bmode.report.assessment import Assessment, Case
 from hpcsim.engine.report import calibration
-from hpcsim.engine.report.calibration import Check, alarm_check, coverage_check, rank_check
+from hpcsim.engine.report.calibration import Check, alarm_check, bias_check, coverage_check, rank_check
 from hpcsim.engine.report.intervals import POOR_FIT, is_covered, span
 
 _THREE_SIGMA = 0.00135  # one-sided
@@ -21,30 +21,29 @@ def _held(case: Case, name: str, truth: float) -> np.ndarray:
     return is_covered((limits["lo95"], limits["hi95"]), truth)
 
 
-def checks(assessment: Assessment) -> list[Check]:
+def _errors(case: Case, name: str, truth: float) -> np.ndarray:
+    """Of each posterior's median, over the mean of their 68% half-widths."""
+    limits = case.limits(name)
+    return (limits["median"] - truth) / np.mean(limits["hi68"] - limits["lo68"]) * 2
+
+
+def checks(assessment: Assessment, network: str) -> list[Check]:
     """On every case that has the truth which a test needs, stress tests included."""
-    cases = {case.label: case for case in assessment.cases}
-    found = [
-        coverage_check(
-            f"{name}'s C_ell", 0.6827, {label: one.is_covered(name) for label, one in cases.items()}
-        )
-        for name in assessment.networks
-    ]
-    if "robust" in assessment.networks:
-        lensing = {label: one.lensing for label, one in cases.items() if one.lensing is not None}
-        fitted = [cases[label] for label in lensing]
+    covered = {case.label: case.is_covered(network) for case in assessment.cases}
+    found = [coverage_check(f"{network}'s C_ell", 0.6827, covered)]
+    if network == "robust":
+        fitted = [(one, one.lensing) for one in assessment.cases if one.lensing is not None]
         found += [
-            coverage_check("r", 0.95, {one.label: _held(one, "r", one.r) for one in fitted if one.r > 0}),
-            coverage_check(
-                "lensing", 0.95, {k: _held(cases[k], "lensing", own) for k, own in lensing.items()}
-            ),
+            coverage_check("r", 0.95, {one.label: _held(one, "r", one.r) for one, _ in fitted if one.r > 0}),
+            coverage_check("lensing", 0.95, {one.label: _held(one, "lensing", own) for one, own in fitted}),
+            bias_check("lensing", {one.label: _errors(one, "lensing", own) for one, own in fitted}),
             alarm_check(
                 "false detections",
                 _THREE_SIGMA,
-                {one.label: one.found("detected") for one in fitted if not one.r},
+                {one.label: one.found("detected") for one, _ in fitted if not one.r},
             ),
             alarm_check(
-                "poor fits", POOR_FIT, {one.label: one.found("p_value") < POOR_FIT for one in fitted}
+                "poor fits", POOR_FIT, {one.label: one.found("p_value") < POOR_FIT for one, _ in fitted}
             ),
             rank_check("r", {f"r flat on 0 to {limit:g}": own for limit, own in assessment.ranks.items()}),
         ]

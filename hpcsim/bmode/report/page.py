@@ -222,7 +222,8 @@ def _training(assessment: Assessment) -> Section:
 
 
 def report(assessment: Assessment, assumptions: list[str]) -> Page:
-    checks, has_r = answer.checks(assessment), assessment.best == "robust"
+    by_network = {name: answer.checks(assessment, name) for name in assessment.networks}
+    checks, has_r = [check for own in by_network.values() for check in own], assessment.best == "robust"
     sections = [
         *([_r_and_lensing(assessment)] if has_r else []),
         _bias(assessment),
@@ -235,9 +236,10 @@ def report(assessment: Assessment, assumptions: list[str]) -> Page:
     ]
     return Page(
         title="The CMB B-mode spectrum",
-        headline=answer.headline(assessment, checks),
+        headline=answer.headline(assessment, by_network[assessment.best]),
         sections=sections,
         assumptions=assumptions,
         cautions=calibration.cautions(checks),
         metrics=assessment.metrics,
+        tests={name: calibration.for_model(own) for name, own in by_network.items()},
     )

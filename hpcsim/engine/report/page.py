@@ -1,7 +1,5 @@
 """One self-contained HTML page, with its figures and numbers beside it as files."""
 
-from __future__ import annotations
-
 import base64
 import io
 from collections.abc import Mapping, Sequence
@@ -14,6 +12,8 @@ from hpcsim.engine.files import encode_json
 if TYPE_CHECKING:
     import matplotlib.figure
     import pandas as pd
+
+    from hpcsim.engine.training.model import ModelTests
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Page:
     metrics: pd.DataFrame | None = None  # written as metrics.csv
     result: Mapping[str, Any] | None = None  # written as result.json
     attachments: Mapping[str, bytes] = field(default_factory=dict)  # other files, by name
+    tests: Mapping[str, ModelTests] = field(default_factory=dict)  # of a report, for each model's file
 
     @property
     def figures(self) -> dict[str, Figure]:

@@ -1,10 +1,8 @@
 """A trained network, and the one file that holds it with all that applying it needs."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from hpcsim.engine.arrays import Arrays, encode_arrays, load_arrays
 from hpcsim.engine.errors import UserError
@@ -12,7 +10,6 @@ from hpcsim.engine.errors import UserError
 if TYPE_CHECKING:
     import torch
 
-N = TypeVar("N", bound="torch.nn.Module")
 MODEL_FORMAT = 2  # format 1 held the weights alone
 _CONTEXT = "context/"
 
@@ -26,6 +23,16 @@ class Context:
 
 
 @dataclass(frozen=True)
+class ModelTests:
+    """What a model's report found of its calibration. Every result of the model states it."""
+
+    summary: str = "Calibration is untested: hpcsim report on the model's run tests it."
+    passed: bool = False
+    missed_grossly: bool = False  # and then the model claims no detection
+    outcomes: list[dict[str, str]] = field(default_factory=list)  # the rows of the report's table
+
+
+@dataclass(frozen=True)
 class Model:
     """A network's state and its losses by epoch. `origin` tells of the settings and software that made it."""
 
@@ -36,8 +43,9 @@ class Model:
     name: str = ""
     context: Context = field(default_factory=Context)
     origin: dict[str, Any] = field(default_factory=dict)
+    tests: ModelTests = field(default_factory=ModelTests)
 
-    def load_into(self, network: N) -> N:
+    def load_into[N: torch.nn.Module](self, network: N) -> N:
         import torch
 
         network.load_state_dict({name: torch.from_numpy(array) for name, array in self.state.items()})
@@ -46,7 +54,7 @@ class Model:
 
     def encode(self) -> bytes:
         notes = {key: value for key, value in vars(self).items() if key != "state"}
-        notes |= {"format_version": MODEL_FORMAT, "context": self.context.notes}
+        notes |= {"format_version": MODEL_FORMAT, "context": self.context.notes, "tests": asdict(self.tests)}
         return encode_arrays(self.state | {_CONTEXT + k: v for k, v in self.context.arrays.items()}, notes)
 
 
@@ -66,7 +74,8 @@ def read_model(path: Path) -> Model | None:
         for key in ("train_loss", "validation_loss", "study", "name", "origin")
         if key in notes
     }
-    return Model(state, context=Context(extra, notes.get("context", {})), **fields)
+    context, tests = Context(extra, notes.get("context", {})), ModelTests(**notes.get("tests", {}))
+    return Model(state, context=context, tests=tests, **fields)
 
 
 def read_lone_model(path: Path) -> Model:

@@ -12,7 +12,7 @@ from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import Document, check
 from hpcsim.engine.parts import Source
 from hpcsim.engine.streams import stream
-from hpcsim.engine.training.model import Model
+from hpcsim.engine.training.model import Model, ModelTests
 from hpcsim.engine.training.threads import one_thread
 from hpcsim.global21.antenna import KnownAntenna
 from hpcsim.global21.curves import Tabulated
@@ -43,6 +43,7 @@ class Reader:
     grid: Grid
     family: Family
     notes: Mapping[str, Any]
+    tests: ModelTests
 
     def evidence(self, days: Days, rng: np.random.Generator) -> Evidence:
         raise NotImplementedError
@@ -164,6 +165,8 @@ class Reader:
             if not (row["depth_lo95"] <= high and low <= row["depth_hi95"])
         ]
         cautions = [f"The depth is not stable: it differs for the {'; '.join(odd)}."] * bool(odd)
+        if self.tests.missed_grossly and result.verdict == "detected":
+            result = result.assign(verdict="ambiguous")
         result = result.assign(as_columns(subsets, "subset") | {"spectrum_shares": ("day", shares)})
         return result.assign_attrs(
             source=days.source, assumptions=assumptions, cautions=result.cautions + cautions
@@ -174,7 +177,7 @@ class Analyst(Reader):
     """Reads what `Global21Study.context` wrote."""
 
     def __init__(self, model: Model, sources: Mapping[str, Source]) -> None:
-        arrays, self.notes = model.context.arrays, model.context.notes
+        arrays, self.notes, self.tests = model.context.arrays, model.context.notes, model.tests
         self.job = job = check(Global21Job, Document(Path("The model"), self.notes["job"]), sources=sources)
         self.grid = Grid(arrays["frequency_mhz"], arrays["weights"])
         used = self.grid.frequency_mhz[self.grid.used]

@@ -30,7 +30,7 @@ class ScanAnalyst(Reader):
     """Reads what `DriftStudy.context` wrote."""
 
     def __init__(self, model: Model, sources: Mapping[str, Source]) -> None:
-        arrays, self.notes = model.context.arrays, model.context.notes
+        arrays, self.notes, self.tests = model.context.arrays, model.context.notes, model.tests
         self.job = job = check(DriftJob, Document(Path("The model"), self.notes["job"]), sources=sources)
         self.grid, self._bins = Grid(arrays["frequency_mhz"], arrays["weights"]), job.site.bins
         experiment = scan_experiment(job, self.grid, job.noise.level_mk, stored_curves(arrays))

@@ -81,4 +81,5 @@ def drift_report(
         assumptions=assumptions,
         cautions=calibration.cautions(checks),
         metrics=metrics,
+        tests={model: calibration.for_model(checks)},
     )

@@ -27,7 +27,7 @@ class Outcome:
     examples: np.ndarray
 
     @classmethod
-    def of(cls, case: Case, truth: np.ndarray, examples: np.ndarray, results: Results) -> "Outcome":
+    def of(cls, case: Case, truth: np.ndarray, examples: np.ndarray, results: Results) -> Outcome:
         summaries = {
             name: Summary(
                 *(results.scored.read(case.instrument, prefix + field.name) for field in fields(Summary))
@@ -178,4 +178,5 @@ def robust_report(cases: list[Case], examples: list[np.ndarray], results: Result
             if outcome.unconverged
         ],
         metrics=metrics,
+        tests={outcome.case.model: calibration.for_model(_checks([outcome])) for outcome in outcomes},
     )

@@ -42,7 +42,7 @@ class Summary:
     signal_rms_mk: np.ndarray  # (spectrum,), of the posterior-mean curve
 
     @classmethod
-    def of(cls, experiment: Experiment, samples: np.ndarray, truth: np.ndarray) -> "Summary":
+    def of(cls, experiment: Experiment, samples: np.ndarray, truth: np.ndarray) -> Summary:
         curves = experiment.signal_k(samples[:, :: max(1, samples.shape[1] // _CURVES)]).mean(axis=1)
         ranks = (np.sum(samples < truth[:, None, : samples.shape[-1]], axis=1) + 0.5) / (samples.shape[1] + 1)
         error = rms_mk(curves - experiment.signal_k(truth))
