@@ -5,10 +5,10 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from hpcsim.engine.report.chains import encode_chain
 from hpcsim.engine.report.intervals import LIMITS
 from hpcsim.engine.report.page import Figure, Page, Section
 from hpcsim.global21.inference.verdict.evidence import DETECTED, NOT_DETECTED, SURVIVES
-from hpcsim.global21.io.chains import encode_chain
 from hpcsim.global21.report import figures
 
 _MODELS = (
