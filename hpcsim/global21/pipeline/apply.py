@@ -1,7 +1,6 @@
 """A model file alone, on a user's spectra."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,9 @@ from hpcsim.global21.inference.stacking import Stack, stack
 from hpcsim.global21.inference.verdict.evidence import Evidence
 from hpcsim.global21.inference.verdict.family import Family
 from hpcsim.global21.inference.verdict.summary import as_columns, brief
+from hpcsim.global21.io.arrays import in_unit, spectra_of_arrays
 from hpcsim.global21.io.days import LEAST_CHANNELS, Days, days_on_grid
-from hpcsim.global21.io.spectrum import OPTIONS, Columns, Grid, Spectrum, read_spectra, spectrum_of
+from hpcsim.global21.io.spectrum import OPTIONS, Columns, Grid, Spectrum, read_spectra
 from hpcsim.global21.pipeline.cases import job_antenna, job_experiment
 from hpcsim.global21.pipeline.settings import Global21Job, SpectralJob
 
@@ -81,24 +81,8 @@ class Reader:
         lst_hours: np.ndarray | None = None,
         band: Sequence[float] | None = None,
     ) -> xr.Dataset:
-        frequency, *given = (
-            np.ma.asarray(a, float).filled(np.nan)
-            for a in (frequency_mhz, temperature_k, weights)
-            if a is not None
-        )
-        rows = np.atleast_2d(*given) if len(given) > 1 else [np.atleast_2d(given[0])]
-        times = np.full(len(rows[0]), np.nan) if lst_hours is None else np.ravel(lst_hours)
-        if frequency.ndim != 1 or any(array.shape != (len(times), len(frequency)) for array in rows):
-            raise UserError(
-                f"The arrays have the shapes {[a.shape for a in (frequency, *given)]}. Give each one value a channel, "
-                "or for several spectra a row for each, and as many sidereal times."
-            )
-        lines = np.arange(1, len(frequency) + 1)
-        spectra = [
-            replace(spectrum_of(Path("the arrays"), lines, frequency, *own), lst_hours=float(time))
-            for time, *own in zip(times, *rows, strict=True)
-        ]
-        return self._measure(spectra, band)
+        spectra = spectra_of_arrays(frequency_mhz, temperature_k, weights, lst_hours)
+        return self._measure(spectra, None if band is None else in_unit("band", band, "MHz").tolist())
 
     def _subsets(self, days: Days) -> Iterator[tuple[str, Days]]:
         low, high = days.frequency_mhz[days.weights.any(axis=0)][[0, -1]]

@@ -22,6 +22,9 @@ from hpcsim.global21.sky.experiment import Experiment
 from hpcsim.global21.sky.noise import RadiometerNoise, UniformNoise
 from hpcsim.global21.sky.parts import Instrument, Ranges, Signal
 
+_TRIAL_DRAWS, _TRIAL_CHANNELS = 50_000, 64  # which find a fault in 0.01% of a prior
+_BAND_DRAWS, _LEAST_SEEN = 2000, 0.01  # of the prior's signals, the share that must peak within the band
+
 
 def _own(job: SpectralJob, name: str, method: str) -> Any:
     """The user's part of this name, or None."""
@@ -142,19 +145,27 @@ def job_experiment(
     return experiment
 
 
+def _trial(experiment: Experiment) -> tuple[Experiment, np.ndarray]:
+    """The experiment on a few channels, and many draws from its prior."""
+    channels = np.unique(np.linspace(0, len(experiment.frequency_mhz) - 1, _TRIAL_CHANNELS).astype(int))
+    unit = np.random.default_rng(0).random((_TRIAL_DRAWS, len(experiment.names)))
+    return experiment.on_channels(channels), experiment.from_unit(unit)
+
+
 def try_parts(experiment: Experiment) -> None:
     """Run each part on a batch, so that a mistake in one shows before any work starts."""
     vectors = experiment.from_unit(np.random.default_rng(0).random((2, 3, len(experiment.names))))
     shape, count = (2, 3, len(experiment.frequency_mhz)), experiment.target_count
-    parts: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-        "signal": partial(experiment.signal_k, dtype=np.float64),
-        "foreground": lambda values: experiment.foreground_k(values[..., count:]),
-        "instrument": lambda values: experiment.gain(values[..., count:]) * np.ones((*values.shape[:-1], 1)),
-        "noise": lambda values: np.log(experiment.noise_k(values)),
+    parts: dict[str, Callable[[Experiment, np.ndarray], np.ndarray]] = {
+        "signal": partial(Experiment.signal_k, dtype=np.float64),
+        "foreground": lambda own, values: own.foreground_k(values[..., count:]),
+        "instrument": lambda own, values: own.gain(values[..., count:]) * np.ones((*values.shape[:-1], 1)),
+        "noise": lambda own, values: np.log(own.noise_k(values)),
     }
+    coarse, draws = _trial(experiment)
     for name, evaluate in parts.items():
         with blaming(f"The {name}"), np.errstate(all="ignore"):
-            batch, alone = np.asarray(evaluate(vectors)), np.asarray(evaluate(vectors[1, 2]))
+            batch, alone = (np.asarray(evaluate(experiment, own)) for own in (vectors, vectors[1, 2]))
         if (
             batch.shape != shape
             or alone.shape != shape[2:]
@@ -164,10 +175,30 @@ def try_parts(experiment: Experiment) -> None:
                 f"The {name} does not treat each model of a batch by itself. For parameters of the shape "
                 f"(2, 3, 1) it should give {shape}, and for those of the shape (1,) it should give {shape[2:]}."
             )
-        if not np.isfinite(batch).all():
+        with blaming(f"The {name}"), np.errstate(all="ignore"):
+            is_finite = np.isfinite(evaluate(coarse, draws)).all(axis=-1)
+        if not is_finite.all():
+            values = zip(experiment.names, draws[~is_finite][0], strict=True)
             raise UserError(
-                f"The {name} is not finite{' and positive' * (name == 'noise')} within its ranges."
+                f"The {name} is not finite{' and positive' * (name == 'noise')} in {(~is_finite).mean():.2%} of "
+                f"the prior, as at {', '.join(f'{key} = {value:.4g}' for key, value in values)}. Mend it, or "
+                "narrow its ranges."
             )
+
+
+def refuse_signal_outside_band(experiment: Experiment) -> None:
+    """A trough in the band would then be `not detected`, whatever its depth."""
+    coarse, draws = _trial(experiment)
+    curves = coarse.signal_k(draws[:_BAND_DRAWS])
+    strongest = abs(curves).argmax(axis=1)
+    # A step in emission, as reionization gives, is strongest at an end of any band.
+    is_seen = (strongest % (curves.shape[1] - 1) > 0) | (curves.max(axis=1) > -curves.min(axis=1))
+    if is_seen.mean() < _LEAST_SEEN:
+        low, high = experiment.frequency_mhz[[0, -1]]
+        raise UserError(
+            f"The signal's prior lies outside the channels, {low:g} to {high:g} MHz: {1 - is_seen.mean():.0%} of "
+            "its troughs are deepest at an end of them. Move it with signal.ranges, such as nu0."
+        )
 
 
 def job_cases(job: Global21Job, grid: Grid) -> dict[str, list[Case]]:

@@ -15,7 +15,14 @@ from hpcsim.engine.streams import stream
 from hpcsim.engine.study import Group, Reader, Results, Study, Table, Variable
 from hpcsim.engine.training.model import Context, Model
 from hpcsim.global21.beam import dipole
-from hpcsim.global21.pipeline.cases import curve_arrays, job_grid, scan_experiment, without_files
+from hpcsim.global21.pipeline.cases import (
+    curve_arrays,
+    job_grid,
+    refuse_signal_outside_band,
+    scan_experiment,
+    try_parts,
+    without_files,
+)
 from hpcsim.global21.pipeline.drift_settings import DriftJob
 from hpcsim.global21.sky.drift import (
     DRIFT_VERSION,
@@ -104,6 +111,9 @@ class DriftStudy(Study):
         return np.array([chosen.get(name, np.mean(ends)) for name, ends in ranges.items()])
 
     def check_files(self) -> None:
+        if self.job.parts:
+            try_parts(self.experiment)
+        refuse_signal_outside_band(self.experiment)
         _ = self.unit_k, self.test_signal
 
     def _group(self, name: str, variables: Mapping[str, Variable], more: Mapping[str, Any]) -> Group:

@@ -15,7 +15,14 @@ from hpcsim.global21.inference.likelihood import FEATURES, compress
 from hpcsim.global21.inference.modes import SignalModes, signal_modes
 from hpcsim.global21.io.reflection import unused_columns
 from hpcsim.global21.pipeline import scoring
-from hpcsim.global21.pipeline.cases import curve_arrays, job_cases, job_grid, try_parts, without_files
+from hpcsim.global21.pipeline.cases import (
+    curve_arrays,
+    job_cases,
+    job_grid,
+    refuse_signal_outside_band,
+    try_parts,
+    without_files,
+)
 from hpcsim.global21.pipeline.settings import Global21Job
 from hpcsim.global21.sky.simulation import BLOCK, draw_noise, draw_parameters
 
@@ -57,6 +64,7 @@ class Global21Study(Study):
     def check_files(self) -> None:
         for case in self.cases["train"] if self.job.parts else ():
             try_parts(case.experiment)
+        refuse_signal_outside_band(self.cases["train"][0].experiment)
 
     def simulated(self) -> list[Group]:
         stored = ["spectrum"] if self.job.simulation.storage == "maps" else []
