@@ -137,6 +137,6 @@ def test_no_row_or_cell_of_data_vanishes(tmp_path, text, rows):
 )
 def test_a_row_in_doubt_is_named(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
-        table = table_of(tmp_path, text)
+        table = table_of(tmp_path, text, expect=["f"])
         table.numbers(table.find("f"))
         table.numbers(table.find("b"))

@@ -1,9 +1,11 @@
-"""The one reader of users' text tables. pandas splits them; this finds the header, and names the line at fault."""
+"""The one reader of users' text tables. `csv` splits them; this finds the header, and names the line at fault."""
 
-import io
+import csv
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from statistics import multimode
@@ -12,7 +14,8 @@ import numpy as np
 
 from hpcsim.engine.errors import UserError
 
-MAX_BYTES, MAX_CELLS = 8 * 2**20, 2**24
+MAX_BYTES = 100 * 2**20
+_SAMPLE = 200  # rows that settle the separator and the header
 FREE_TEXT = {"note", "notes", "comment", "comments", "remark", "remarks", "description"}
 
 _COMMENT = re.compile(r'\s*(?!"#\d+"|"?#[A-Z/0]+[!?]|"?#N/A)"?(#|%|!|//|```)+')  # #DIV/0! is a cell
@@ -20,7 +23,8 @@ _REMARK = re.compile(r'\s+#\s[^"]*$')
 _QUOTED = re.compile(r'(?<![^,;\t| \n])"(?!\n)(?:[^"]|"")*+(?<![,;\t|])"(?![^,;\t| \n])')
 _WORD = re.compile(r'"[^"]*"|[-+.,\d]+(?=\s)|(?:\w: )?\S+(?: +[\[(][^\])]*[\])])?')  # with "a:" and "[K]"
 _UNIT = re.compile(r"[\[(](?![-+]?[\d.,]{2}).*[\])]|[kMG]?Hz|([mµu]?K)?[ .*-]?(arcmin)?|dB")
-_MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none"}
+_NAME = re.compile(r"(?i)(?!(nan|na|n/a|null|none|inf|true|false)$)[^\W\d]")
+_MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none", "--"}
 _TOTALS = {"total", "totals", "grandtotal", "sum"}
 _TYPESET = str.maketrans("\u2212\u00a0\u202f\u2019\uff0eDd", "-  '.ee")
 # By decimal mark. pandas' own `thousands` would read 1,2 as 12, and cannot tell that 1,234 is ambiguous.
@@ -42,6 +46,11 @@ def _readings(cell: str) -> dict[str, float]:
     cell = cell.translate(_TYPESET)
     marks = [mark for mark, form in _NUMBER.items() if form.fullmatch(cell)]
     return {mark: float(re.sub(rf"[^\deE+{mark}-]", "", cell).replace(",", ".")) for mark in marks}
+
+
+def _marks(cells: Sequence[str]) -> set[str]:
+    """The decimal marks that these cells show beyond doubt."""
+    return {mark for cell in cells if len(found := _readings(cell)) == 1 for mark in found if mark in cell}
 
 
 @dataclass(frozen=True)
@@ -68,34 +77,45 @@ class TextTable:
             raise UserError(f"{self.path}: the columns {listed} mean the same. Remove or rename one.")
         return found[0] if found else None
 
-    def unused(self, used: Collection[int | None]) -> list[str]:
-        """The other columns' names, but for free text, padding and the row numbers that pandas and R write."""
+    def others(self, used: Collection[int | None]) -> list[int]:
+        """The other columns, but for free text, padding and the row numbers that pandas and R write."""
         return [
-            name or f"column {index + 1} (no name)"
+            index
             for index, name in enumerate(self.columns or [""] * self.width)
             if index not in used and plain(name) not in FREE_TEXT
             if name or (any(cells := self.text(index)) and (index or not all(map(str.isdecimal, cells))))
         ]
 
-    def numbers(self, column: int) -> np.ndarray:
-        """A column as floats, with NaN for empty cells. Other cells settle the decimal mark of 1,234."""
-        own, marks = list(map(_readings, self.text(column))), set[str]()
-        if any(len(set(found.values())) > 1 for found in own):
-            for cells in (self.text(column), (cell for row in self.rows for cell in row)):
-                marks = marks or {
-                    m for c in cells if len(found := _readings(c)) == 1 for m in found if m in c
-                }
+    def name(self, column: int) -> str:
+        return (self.columns and self.columns[column]) or f"column {column + 1} (no name)"
+
+    def unused(self, used: Collection[int | None]) -> list[str]:
+        return [self.name(index) for index in self.others(used)]
+
+    @cached_property
+    def _commas(self) -> list[str]:
+        return [cell for row in self.rows for cell in row if "," in cell]
+
+    def numbers(self, column: int, words: Mapping[str, float] = {}) -> np.ndarray:
+        """A column as floats, with NaN for empty cells and `words` for others. Its neighbours settle 1,234."""
+        cells, words = self.text(column), dict.fromkeys(_MISSING, np.nan) | dict(words)
+        with suppress(ValueError):
+            if not self._commas and not np.isinf(plainly := np.array(cells, float)).any():
+                return plainly
+        marks = _marks(cells) or _marks(self._commas)
         mark, values = "," if marks == {","} else ".", []
-        for line, cell, found in zip(self.lines, self.text(column), own, strict=True):
-            problem = "is not a number. Correct it, or leave the cell empty"
-            values.append(found.get(mark, next(iter(found.values()), np.nan)))
-            if len(set(found.values())) > 1 and mark not in cell:
-                either = " or ".join(f"{value:.15g}" for value in sorted(found.values(), key=abs))
-                problem = f"could be {either}. Write numbers with a decimal point and no thousands separator"
-            elif np.isinf(values[-1]):
-                problem = "is too large a number. Correct it, or leave the cell empty"
-            elif found or cell.casefold() in _MISSING:
+        for line, cell in zip(self.lines, cells, strict=True):
+            found = _readings(cell)
+            if len(either := set(found.values())) > 1 and mark not in cell:
+                both = " or ".join(f"{value:.15g}" for value in sorted(either, key=abs))
+                problem = f"could be {both}. Write numbers with a decimal point and no thousands separator"
+            elif cell.casefold() in words or (found and np.isfinite(min(either))):
+                values.append(found.get(mark, min(either)) if found else words[cell.casefold()])
                 continue
+            else:
+                problem = (
+                    f"is {'too large' if found else 'not'} a number. Correct it, or leave the cell empty"
+                )
             name = repr(self.columns[column]) if self.columns else column + 1
             raise UserError(f"{self.path}, line {line}, column {name}: {cell[:40]!r} {problem}.")
         return np.array(values)
@@ -104,135 +124,101 @@ class TextTable:
 def _lines(path: Path) -> dict[int, str]:
     """Those that hold anything, by number. A quoted cell of several lines joins them."""
     if not path.is_file():
-        raise UserError(f"{path} is not a file. Check the path.")
+        raise ValueError("it is not a file. Check the path")
     if path.stat().st_size > MAX_BYTES:
-        raise UserError(
-            f"{path} is too large: a text table may be {MAX_BYTES >> 20} MB at most. Is it the right file?"
-        )
-    try:
-        text = path.read_text(encoding="utf-8").replace("\ufeff", "")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8 CSV.") from None
-    lines = re.sub(rf"(?m)^[#%!].*|{_QUOTED.pattern}", lambda cell: cell[0].replace("\n", "\r"), text).split(
-        "\n"
-    )
-    if "\0" in text or (longest := max(map(len, lines))) > 2**17 or longest * len(lines) > 16 * MAX_CELLS:
-        raise UserError(f"{path} is not a text table. Save it as UTF-8 CSV.")
+        raise ValueError(f"it is too large: a text table may be {MAX_BYTES >> 20} MB at most. Split it")
+    text = path.read_text(encoding="utf-8").replace("\ufeff", "")
+    if '"' in text:
+        text = re.sub(rf"(?m)^[#%!].*|{_QUOTED.pattern}", lambda cell: cell[0].replace("\n", "\r"), text)
+    lines = text.split("\n")
     starts = np.cumsum([1, *(1 + line.count("\r") for line in lines)]).tolist()
-    return {
-        start: line.replace("\r", " ") for start, line in zip(starts, lines, strict=False) if line.strip()
-    }
+    return {n: line.replace("\r", " ") for n, line in zip(starts, lines, strict=False) if line.strip()}
 
 
-def _separator(lines: Collection[str]) -> str:
-    """The first that most of the last lines hold. A space stands for any run of white space."""
-    last = [
-        _QUOTED.sub("x", _REMARK.sub("", line)) for line in list(lines)[-500:] if not line.strip().isalpha()
-    ]
-    spaced = [len(words := line.split()) > 1 and all(map(_readings, words)) for line in last]
+def _separator(lines: list[str]) -> str:
+    """The first that most lines hold. A space stands for any run of white space."""
+    lines = [_QUOTED.sub("x", _REMARK.sub("", line)) for line in lines if not line.strip().isalpha()]
+    spaced = [len(words := line.split()) > 1 and all(map(_readings, words)) for line in lines]
     for separator in "\t;,|":
         held = [
-            separator in line and not (separator == "," and s) for line, s in zip(last, spaced, strict=True)
+            separator in line and not (separator == "," and s) for line, s in zip(lines, spaced, strict=True)
         ]
         if 2 * sum(held) > len(held) or held[-2:] == [True, True]:
             return separator
     return " "
 
 
-def _split(lines: dict[int, str], separator: str) -> Rows:
-    import pandas as pd
-
-    usual, texts = (
-        max(multimode(_REMARK.sub("", line).rstrip(separator).count(separator) for line in lines.values())),
-        [],
-    )
-    for line in lines.values():
-        cut = _REMARK.sub("", line)  # unless it holds cells that the row needs
-        line = cut if separator == " " or cut.count(separator) >= min(usual, line.count(separator)) else line
-        line = "\t".join(_WORD.findall(line)) if separator == " " else line
-        texts.append(
-            line + '"' * bool(re.search(r'(^|[,;\t|]) *"[^"]*$', line) and line.count('"') % 2)
-        )  # a stray quote must not swallow the next row
-    separator = "\t" if separator == " " else separator
-    width = 1 + max((text.count(separator) for text in texts), default=0)
-    options = {"dtype": str, "na_filter": False, "skipinitialspace": True, "skip_blank_lines": False}
-    text = "".join(
-        f"{text}{separator}\x01\n" for text in texts
-    )  # the mark tells a short row from empty cells
-    try:
-        records = (
-            pd.read_csv(io.StringIO(text), sep=separator, names=range(width + 1), **options)
-            .to_numpy()
-            .tolist()
-        )
-        rows = {line: record[: record.index("\x01")] for line, record in zip(lines, records, strict=True)}
-    except ValueError:
-        raise ValueError("its quotes do not pair. Quote whole cells, and double a quote inside one") from None
-    return {line: list(map(str.strip, row)) for line, row in rows.items() if "".join(row).strip("- ")}
+def _cells(line: str, separator: str, width: int = 0) -> list[str]:
+    """Without a closing remark, unless that holds some of the `width` cells."""
+    if "#" in line and (cut := _REMARK.sub("", line)).count(separator) >= min(
+        width - 1, line.count(separator)
+    ):
+        line = cut
+    if separator == " ":
+        line, separator = "\t".join(_WORD.findall(line)), "\t"
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
 
 
 def _filled(row: list[str]) -> int:
     """Cells up to the last filled one: spreadsheets pad rows with separators."""
-    return max((index + 1 for index, cell in enumerate(row) if cell), default=0)
+    return next((count for count in range(len(row), 0, -1) if row[count - 1]), 0)
 
 
 def _data_in(row: list[str]) -> frozenset[int]:
-    """The places of numbers and files, of which headers have none."""
+    """The places of numbers and files."""
     return frozenset(
         i for i, cell in enumerate(row) if _readings(cell) or re.search(r"(?i)\.(fits?|gz)$", cell)
     )
 
 
 def _take_header(rows: Rows, expected: set[str]) -> list[str]:
-    """Leave only data in `rows`. The header has an expected name, or is the last full row of words above them."""
-    top = dict(islice(rows.items(), 1000))
-    data = {line: places for line, row in top.items() if (places := _data_in(row))}
+    """Leave only data in `rows`. The header has an expected name, or is the full row above with fewest numbers."""
+    top = dict(islice(rows.items(), _SAMPLE))
+    data = {line: _data_in(row) for line, row in top.items()}
+    names = {n: {i for i, cell in enumerate(row) if _NAME.match(cell)} - data[n] for n, row in top.items()}
     usual = max(
-        multimode(places for line, places in data.items() if _filled(rows[line]) > 1),
-        key=len,
-        default=frozenset(),
+        multimode(data[n] for n in top if data[n] and _filled(top[n]) > 1), key=len, default=frozenset()
     )
-    like = [line for line, places in data.items() if 2 * len(places & usual) > len(usual)] or [max(rows) + 1]
-    first, width = like[0], min(multimode(_filled(rows.get(line, [])) for line in like))
-    words = [n for n, row in top.items() if n not in data and not all(map(_UNIT.fullmatch, row))]
-    named = [n for n in words if expected.intersection(map(plain, rows[n]))]
-    full = [
-        n
-        for n in words
-        if n < like[-1] and _filled(rows[n]) >= max(width, 2) and re.search("[a-zA-Z]", "".join(rows[n]))
-    ]
-    above = [n for n in full if n < first and usual][-1:]
-    start = max(named or above or full[:1], key=lambda n: _filled(rows[n]), default=0)
-    if first < start:
+    like = [n for n in top if 2 * len(data[n] & usual) > len(usual) and not names[n] & usual] or [*top][1:]
+    first, width = min(like, default=max(top) + 1), min(multimode(_filled(top[n]) for n in like), default=0)
+    full = [n for n in top if n < first and _filled(top[n]) >= max(width, 2)]
+    named = [n for n in top if expected.intersection(map(plain, top[n])) and _filled(top[n]) > 1]
+    above = [n for n in reversed(full) if names[n] and not all(map(_UNIT.fullmatch, top[n]))]
+    start = min(named or above, key=lambda n: (len(data[n]), -_filled(top[n]) * bool(named)), default=0)
+    if usual and first < start:
         raise ValueError(
             f"line {first} looks like data, but the header is below it. Move it, or start it with #"
         )
-    header = rows.get(start, [])
-    for line, row in list(rows.items()):
-        is_damaged = (
-            not start and _filled(row) >= width and re.match(r"#|[-+.]?\d", row[0])
-        )  # data, as 5O or #REF!
-        if row == header or (line < (start or first) and not is_damaged):
-            del rows[line]
-    units, below = [*rows.values(), [], []][:2]
+    header, body = top.get(start, []), start or min([*full, first])
+    for line in [n for n, row in rows.items() if n < body or row == header]:
+        del rows[line]
+    units = rows.get(line := next(iter(rows), 0), [])
     if (
         header
+        and line < first
+        and _filled(units) > min(usual, default=0)
         and all(map(_UNIT.fullmatch, units))
-        and any(u and _readings(b) for u, b in zip(units, below, strict=False))
     ):
-        for index, unit in enumerate(unit.strip("[]()-") for unit in rows.pop(min(rows))[: len(header)]):
+        for index, unit in enumerate(unit.strip("[]()-") for unit in rows.pop(line)[: len(header)]):
             if unit and not header[index].lower().endswith("_" + unit.lower().replace(" ", "_")):
                 header[index] += f" [{unit}]"
     return header[: _filled(header)]
 
 
-def _ends_in_totals(header: list[str], rows: Rows) -> bool:
-    """The word alone proves nothing, since it may be a note or a channel's name."""
-    *data, last = rows.values()
-    places = [name for cell, name in zip(last, header or last, strict=False) if plain(cell) in _TOTALS]
-    if not places or not data:
+def _is_footer(header: list[str], rows: Rows) -> bool:
+    """Whether the last row is closing words, or totals. That word alone may be a note or a channel's name."""
+    first, last = next(iter(rows.values())), next(reversed(rows.values()))
+    if _filled(first) > 1 == _filled(last):
+        return not _data_in(last) and not re.match(
+            r"[-+.\d]+[^\w ]", last[0]
+        )  # else a row that was cut short
+    places = {plain(name) for cell, name in zip(last, header or last, strict=False) if plain(cell) in _TOTALS}
+    if not places or len(rows) < 2:
         return False
-    columns = [list(map(_readings, cells)) for cells in zip(*data, last + [""] * len(header), strict=False)]
+    columns = (
+        list(map(_readings, cells))
+        for cells in zip(*(row + [""] * len(first) for row in rows.values()), strict=False)
+    )
     numeric = [(own, above) for *above, own in columns if all(above)]
     sums = [
         any(np.isclose(own[m], sum(r.get(m, 0) for r in above), 0.01) for m in own) for own, above in numeric
@@ -240,42 +226,37 @@ def _ends_in_totals(header: list[str], rows: Rows) -> bool:
     # A row without the first number, or without half of them, is no channel: a combined depth, for example.
     if numeric and (all(sums) or not numeric[0][0] or 2 * sum(not own for own, _ in numeric) >= len(numeric)):
         return True
-    if any(sums) and not FREE_TEXT.issuperset(map(plain, places)):
+    if any(sums) and not places <= FREE_TEXT:
         raise ValueError(f"line {max(rows)} could be data or a row of totals. Rename it, or remove it")
     return False
 
 
-def _commented_header(comments: dict[int, str], rows: Rows, separator: str, width: int) -> list[str]:
-    """numpy.savetxt and its like write the header as the last comment above the data."""
-    above = [_COMMENT.sub("", text, count=1) for line, text in comments.items() if line < min(rows)]
-    options = [
-        row for text in above[-1:] for s in (separator, " ", ",") for row in _split({0: text}, s).values()
-    ]
-    return next((row[:width] for row in options if _filled(row) == width and not _data_in(row)), [])
-
-
 def _table(lines: dict[int, str], expected: set[str]) -> tuple[list[str], Rows]:
     comments = {line: lines.pop(line) for line in list(lines) if _COMMENT.match(lines[line])}
-    rows = _split(lines, separator := _separator(lines.values())) if lines else {}
+    separator = _separator(last := list(lines.values())[-_SAMPLE:])
+    width = (
+        0
+        if separator == " "
+        else max(multimode(_filled(_cells(text, separator)) for text in last), default=0)
+    )
+    rows = {n: row for n, text in lines.items() if "".join(row := _cells(text, separator, width)).strip("- ")}
     header = _take_header(rows, expected) if rows else []
+    while rows and _is_footer(header, rows):
+        rows.popitem()
     if not rows:
         raise ValueError("there are no rows of data. Give a table with one row a line")
-    first = rows[min(rows)]
-    while _filled(first) > 1 == _filled(last := rows[max(rows)]):
-        if _data_in(last) or re.match(
-            r"[-+.\d]+[^\w ]", last[0]
-        ):  # a row cut short, or with another separator
-            break
-        del rows[max(rows)]  # closing words, such as END
+    width, start = len(header) or max(multimode(map(_filled, rows.values()))), min(rows)
+    # numpy.savetxt and its like write the header as the last comment above the data.
+    for text in [_COMMENT.sub("", text, count=1) for line, text in comments.items() if line < start][-1:]:
+        options = (_cells(text, own) for own in (separator, " ", ","))
+        header = header or next(
+            (row[:width] for row in options if _filled(row) == width and 0 not in _data_in(row)), []
+        )
     for line, text in comments.items():
         if re.match(rf"#\d+[{separator}]", text) and not any(_readings(row[0]) for row in rows.values()):
             raise ValueError(
                 f"line {line} could hold a name or a comment. Quote the name, or put a space after #"
             )
-    width = len(header) or max(multimode(map(_filled, rows.values())))
-    header = header or _commented_header(comments, rows, separator, width)
-    if _ends_in_totals(header, rows):
-        del rows[max(rows)]
     for line, row in rows.items():
         # Only a table of text may leave out its last cells: in others a lost cell shifts numbers unseen.
         if _filled(row) > width or (len(row) < width and (separator == " " or _readings(row[0]))):
@@ -283,7 +264,8 @@ def _table(lines: dict[int, str], expected: set[str]) -> tuple[list[str], Rows]:
                 f"line {line}: {len(row)} cells where the table has {width} columns. "
                 "Give every row the same cells, and quote any that hold the separator"
             )
-    return header, {line: (row + [""] * width)[:width] for line, row in rows.items()}
+        row[:] = row[:width] + [""] * (width - len(row))
+    return header, rows
 
 
 def read_table(path: Path | str, *, expect: Sequence[str] = ()) -> TextTable:
@@ -293,6 +275,8 @@ def read_table(path: Path | str, *, expect: Sequence[str] = ()) -> TextTable:
     """
     try:
         header, rows = _table(_lines(Path(path)), set(map(plain, expect)))
-    except ValueError as problem:
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8 CSV.") from None
+    except (ValueError, csv.Error) as problem:
         raise UserError(f"{path}, {problem}.") from None
     return TextTable(Path(path), header, list(rows.values()), list(rows))
