@@ -1,8 +1,12 @@
+import re
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from hpcsim.engine.errors import UserError
 from hpcsim.global21.io import reflection
+from hpcsim.global21.io.curves import read_curves
 from hpcsim.global21.io.reflection import read_reflection
 from hpcsim.global21.io.spectrum import Grid, on_grid, read_spectra
 from hpcsim.global21.pipeline.settings import Columns
@@ -71,9 +75,9 @@ def test_ambiguity_names_its_cause(file, text, given, message):
 
 
 def test_unused_channels_never_count(file):
-    text = "freq [MHz],T [K],weight\n50,9,1\n51,10,2\n52,-999,0\n53,nan,1\n54,40,4\n55,50,6\n70,1,1\n"
+    text = "freq [MHz],T [K],weight\n50,9,1\n51,1000,2\n52,-999,0\n53,nan,1\n54,4000,4\n55,5000,6\n70,1,1\n"
     channels, temperature, weights = on_grid(read_spectrum(file(text)), GRID)
-    assert (channels.tolist(), temperature.tolist()) == ([0, 3, 4], [10, 40, 50])
+    assert (channels.tolist(), temperature.tolist()) == ([0, 3, 4], [1000, 4000, 5000])
     np.testing.assert_allclose(weights, [0.5, 1, 1.5])
 
 
@@ -128,7 +132,6 @@ def test_the_edges_release_is_read_as_numpy_reads_it(data):
     [
         ("Day;f [MHz];T [K]\nb;50;3\na;51;2\nb;51;4\na;50;1", {}),
         ("f [MHz],T [K]\n50,3\n51,4\n50,1\n51,2", {}),
-        ("f [MHz],mon,tue\n50,3000,1000\n51,4000,2000", {"temperature": "all", "temperature_unit": "mK"}),
         (
             "freq 50 MHz tantenna 3 K\nfreq 51 MHz tantenna 4 K\nfreq 50 MHz tantenna 1 K\nfreq 51 MHz tantenna 2 K",
             {},
@@ -173,3 +176,97 @@ def test_touchstone_files_are_read_in_each_format(data, tmp_path):
     (tmp_path / "b.s1p").write_text("5e7 -20 30\n6e7 -20 40")
     with pytest.raises(UserError, match="does not say its format"):
         read_reflection(tmp_path / "b.s1p")
+
+
+MHZ = np.linspace(50, 100, 40)
+SKY = 1500 * (MHZ / 75) ** -2.5
+BAND = Grid(MHZ, np.ones(40))
+ALL = Columns(temperature="all", temperature_unit="K", weight="none")
+
+
+@pytest.fixture
+def table(file):
+    return lambda columns, **options: file(pd.DataFrame(columns).to_csv(**{"index": False} | options))
+
+
+@pytest.mark.parametrize(("header", "scale"), [("T [mK]", 1), ("T [K]", 1000)])
+def test_a_sky_in_the_other_unit_is_refused(table, header, scale):
+    with pytest.raises(UserError, match="in K or in mK"):
+        on_grid(read_spectrum(table({"f [MHz]": MHZ, header: scale * SKY})), BAND)
+
+
+@pytest.mark.parametrize("header", ["time [s]", "time"])
+def test_integration_times_are_no_days(table, header):
+    seconds = np.where(np.arange(40) % 3, 100, 50)
+    path = table({"f [MHz]": MHZ, "T [K]": SKY, header: seconds})
+    with pytest.raises(UserError, match=r"integration times.*--weight-column"):
+        read_spectra(path)
+    assert read_spectrum(path, given=Columns(weight=header)).weights.tolist() == seconds.tolist()
+    np.testing.assert_array_equal(read_spectrum(path, given=Columns(weight="none")).temperature_k, SKY)
+
+
+def test_a_time_still_parts_spectra_that_lack_some_channels(table):
+    rows = np.r_[0:38, 3:40]
+    path = table({"time [s]": [0] * 38 + [86400] * 37, "f [MHz]": MHZ[rows], "T [K]": SKY[rows]})
+    assert [len(one.lines) for one in read_spectra(path)] == [38, 37]
+
+
+@pytest.mark.parametrize(
+    ("header", "values"),
+    [("channel", np.arange(40)), ("index", 1000 + np.arange(40)), ("sigma [K]", SKY / 1e5)],
+)
+def test_all_columns_must_be_spectra(table, header, values):
+    with pytest.raises(UserError, match=re.escape(f"'{header}' is no spectrum like")):
+        read_spectra(table({header: values, "f [MHz]": MHZ, "mon": SKY, "tue": SKY + 1}), given=ALL)
+
+
+@pytest.mark.parametrize("names", [("mon", "tue"), ("57000.5", "57001.5"), ("57000", "57001")])
+def test_a_column_for_each_day_between_row_numbers_and_remarks(table, names):
+    days = [SKY, 4 * SKY * (MHZ / 75) ** 0.15]
+    path = table({"f [MHz]": MHZ, **dict(zip(names, days, strict=True)), "Remarks": "fine"}, index=True)
+    np.testing.assert_array_equal([one.temperature_k for one in read_spectra(path, given=ALL)], days)
+    chosen = read_spectrum(path, given=Columns(temperature=names[1], temperature_unit="K"))
+    np.testing.assert_array_equal(chosen.temperature_k, days[1])
+
+
+def test_masked_channels_as_numpy_and_astropy_write_them(file):
+    text = "f [MHz],T [K],w\n51,4000,True\n52,inf,False\n53,--,True\n54,3500,TRUE\n55,-inf,0\n"
+    channels, temperature, _ = on_grid(read_spectrum(file(text)), GRID)
+    assert (channels.tolist(), temperature.tolist()) == ([0, 3], [4000, 3500])
+    with pytest.raises(UserError, match="line 3: the temperature"):
+        on_grid(read_spectrum(file(text.replace("False", "True"))), GRID)
+
+
+def test_curves_may_have_remarks(table):
+    path = table({"f [MHz]": MHZ, "a [mK]": -MHZ, "Remarks": "fine"})
+    np.testing.assert_allclose(read_curves(path, None, MHZ)[1], [-MHZ / 1000])
+
+
+@pytest.mark.parametrize("header", ["S11(DB),S11(DEG)", "S11 [dB],phase", "dB(S11),ang(S11)"])
+def test_a_reflection_in_decibels_as_analysers_head_it(file, header):
+    gamma = read_reflection(file(f"Freq(Hz),{header}\n5e7,-20,30\n6e7,-40,35\n"))[1]
+    np.testing.assert_allclose(abs(gamma), [0.1, 0.01])
+
+
+OHM = 60 + 20j
+VERSION_2 = "[Version] 2.0\n# MHz {} RI R 50\n[Number of Ports] 1\n[Reference] 75\n[Network Data]"
+
+
+@pytest.mark.parametrize(
+    ("name", "heading", "value"),
+    [
+        ("a.s1p", "# MHz RI", (OHM - 50) / (OHM + 50)),
+        ("a.s1p", "# S RI MHz R 50 ! any order", (OHM - 50) / (OHM + 50)),
+        ("a.s1p", "# MHz S RI R 75", (OHM - 75) / (OHM + 75)),
+        ("a.s1p", "# MHz Y RI R 50", 50 / OHM),
+        ("a.s1p", "# MHz Z RI R 75", OHM / 75),
+        ("a.ts", VERSION_2.format("S"), (OHM - 75) / (OHM + 75)),
+        ("a.ts", VERSION_2.format("Y"), 1 / OHM),
+        ("a.ts", VERSION_2.format("Z"), OHM),
+    ],
+)
+def test_one_antenna_in_every_touchstone_form(tmp_path, name, heading, value):
+    (tmp_path / name).write_text("\n".join([heading, *(f"{f} {value.real} {value.imag}" for f in (50, 60))]))
+    frequency, gamma = read_reflection(tmp_path / name)
+    np.testing.assert_allclose(frequency, [50, 60])
+    np.testing.assert_allclose(gamma, (OHM - 50) / (OHM + 50))

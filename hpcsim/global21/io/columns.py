@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Mapping
 
+import numpy as np
+
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.text.tables import TextTable, plain
 
@@ -14,6 +16,11 @@ _LABEL = re.compile(r"^\w[:)][\s_]*")  # "a: Tsky [K]"
 _BRACKETED = re.compile(r"(.+?)[\s_]*[\[(]\s*([^\])]*?)\s*[\])]")
 _SUFFIX = re.compile(rf"(.+?)[\s_/,.-]+(?:in[\s_])?({'|'.join([*TO_MHZ, *TO_KELVIN, 'dB'])})", re.IGNORECASE)
 _CAMEL = re.compile(r"(.+?)([kMG]?Hz|mK|(?<=[a-z])K)")
+
+
+def typical_sky_k(frequency_mhz: np.ndarray | float) -> np.ndarray:
+    """The median of the radio sky, against which a stated unit is checked."""
+    return 1700 * (np.asarray(frequency_mhz) / 75) ** -2.55 + 2.7
 
 
 def name_and_unit(cell: str) -> tuple[str, str | None]:
@@ -42,9 +49,9 @@ def column_named(table: TextTable, names: Collection[str], *, fix: str) -> int |
 
 def column_chosen(table: TextTable, choice: str | int, *, fix: str) -> int | None:
     """The column that the user gave by name, or by a number counted from 1."""
-    if isinstance(choice, int) or choice.isdecimal():
-        return int(choice) - 1 if 1 <= int(choice) <= table.width else None
-    return column_named(table, [choice], fix=fix)
+    if str(choice).isdecimal() and 1 <= int(choice) <= table.width:
+        return int(choice) - 1
+    return column_named(table, [str(choice)], fix=fix)
 
 
 def unit_factor(

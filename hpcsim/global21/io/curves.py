@@ -18,7 +18,7 @@ def read_curves(path: Path, unit: str | None, frequency_mhz: np.ndarray) -> tupl
     """Rising frequencies in MHz that span these channels, and curves (curve, frequency) in K."""
     table, fix = read_table(path), "Name one column frequency [MHz] or z."
     first = columns.column_named(table, (*columns.FREQUENCY_NAMES, *_REDSHIFT), fix=fix)
-    if first is None or table.width < 2:
+    if first is None or not any(table.columns[index] for index in table.others([first])):
         raise UserError(
             f"{path}: no column of frequencies, or none of curves. {columns.listing(table)} {fix}"
         )
@@ -28,7 +28,7 @@ def read_curves(path: Path, unit: str | None, frequency_mhz: np.ndarray) -> tupl
         frequency = table.numbers(first) * columns.unit_factor(
             table, first, columns.TO_MHZ, given=None, default="MHz", fix=fix
         )
-    others = [index for index, name in enumerate(table.columns) if index != first and name]
+    others = [index for index in table.others([first]) if table.columns[index]]
     curves = np.array(
         [
             table.numbers(index)

@@ -6,10 +6,8 @@ import healpy as hp
 import numpy as np
 
 from hpcsim.engine.errors import UserError
-from hpcsim.global21.io.columns import TO_KELVIN
-from hpcsim.global21.sky.drift import NSIDE, PIVOT_MHZ
-
-_TYPICAL_K = 1700.0  # the median sky at PIVOT_MHZ
+from hpcsim.global21.io.columns import TO_KELVIN, typical_sky_k
+from hpcsim.global21.sky.drift import NSIDE
 
 
 def read_sky(path: Path, mhz: float) -> np.ndarray:
@@ -29,10 +27,7 @@ def read_sky(path: Path, mhz: float) -> np.ndarray:
     ) is not None:
         values = hp.Rotator(coord=[frame, "G"]).rotate_map_pixel(values)
     values, height = hp.ud_grade(values, NSIDE), abs(hp.pix2vec(NSIDE, np.arange(12 * NSIDE**2))[2])
-    if (
-        not 0.3 < np.median(values) / (expected := _TYPICAL_K * (mhz / PIVOT_MHZ) ** -2.55) < 3
-        or values.min() < 3
-    ):
+    if not 0.3 < np.median(values) / (expected := typical_sky_k(mhz)) < 3 or values.min() < 3:
         raise UserError(
             f"{path} has a median of {np.median(values):.4g}, where the sky at {mhz:g} MHz has about {expected:.0f} K. "
             "Give it in K, with its monopole, under its frequency in MHz."

@@ -1,7 +1,5 @@
 """A user's spectra: reading them, and laying each on a model's channels."""
 
-import re
-import unicodedata
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -11,7 +9,7 @@ import numpy as np
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import Settings
 from hpcsim.engine.text.tables import TextTable, read_table
-from hpcsim.global21.io import columns
+from hpcsim.global21.io import columns, stacks
 
 OPTIONS = {
     "frequency": "frequency-column",
@@ -28,13 +26,17 @@ _NAMES = {
     ),
     "weight": ("weight", "weights", "w", "wt", "wts", "wgt"),
 }
-_DAY_NAMES = ("day", "date", "time", "timestamp", "night", "mjd", "jd", "id")
+_DAY_NAMES = ("day", "date", "night")
+_FLAGS = {"true": 1.0, "false": 0.0}
+_INFINITE = {sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("inf", "infinity")}
 _TIME_NAMES, _TO_HOURS = (
     ("lst", "lst hours", "lst h", "sidereal time"),
     {"h": 1.0, "hr": 1.0, "hours": 1.0, "deg": 1 / 15},
 )
 _LIKE_WEIGHTS = ("flag", "mask", "rfi", "valid", "weigh", "sigma", "err", "std", "var", "nsamp")
 _TOLERANCE = 0.05  # of a channel's width: room for frequencies that were rounded in print
+_SMOOTH = 0.1  # from channel to channel: ten times what a measurement may have
+_UNIT_SLIP = 1000**0.5  # a sky this far from the typical one is nearer to it in the other of K and mK
 
 
 FrequencyUnit = Literal["Hz", "kHz", "MHz", "GHz"]
@@ -129,31 +131,6 @@ def _labelled(table: TextTable) -> TextTable:
     return replace(table, columns=names, rows=[[row[index] for index in values] for row in table.rows])
 
 
-def _label(cell: str) -> float | str:
-    """The same however it is typed, since 1.5 and 1.50 name one spectrum."""
-    cell = unicodedata.normalize("NFKC", cell).casefold()
-    return float(cell.replace(",", ".")) if re.fullmatch(r"\d+([.,]\d*)?", cell) else cell
-
-
-def _groups(table: TextTable, frequency: np.ndarray, keys: list[int]) -> list[np.ndarray]:
-    """The rows of each spectrum, by the columns that name it, or else wherever all the channels come again."""
-    if keys:
-        labels = (tuple(_label(row[key]) for key in keys) for row in table.rows)
-        groups: dict[tuple[float | str, ...], list[int]] = {}
-        for row, label in enumerate(labels):
-            groups.setdefault(label, []).append(row)
-        if len(groups) < len(frequency):  # else they name channels
-            return [np.array(rows) for rows in groups.values()]
-    count = len(set(frequency))
-    if (
-        count > 1
-        and len(frequency) % count == 0
-        and (frequency.reshape(-1, count) == frequency[:count]).all()
-    ):
-        return list(np.arange(len(frequency)).reshape(-1, count))
-    return [np.arange(len(frequency))]
-
-
 def read_spectra(
     path: Path, *, given: Columns | None = None, defaults: Columns | None = None
 ) -> list[Spectrum]:
@@ -168,12 +145,13 @@ def read_spectra(
     def converted(key: str, column: int, factors: dict[str, float]) -> np.ndarray:
         unit = f"{key}_unit"
         options = {"given": getattr(given, unit), "default": getattr(defaults, unit), "fix": _fix(unit)}
-        return table.numbers(column) * columns.unit_factor(table, column, factors, **options)
+        values = table.numbers(column, _INFINITE if key == "temperature" else {})
+        return values * columns.unit_factor(table, column, factors, **options)
 
     frequency, lines = converted("frequency", found["frequency"], columns.TO_MHZ), np.array(table.lines)
-    weights = [table.numbers(found["weight"])] if "weight" in found else []
+    weights = [table.numbers(found["weight"], _FLAGS)] if "weight" in found else []
     hours, time = np.full(len(lines), np.nan), columns.column_named(table, _TIME_NAMES, fix="Remove one.")
-    keys = [index for index, cell in enumerate(table.columns) if columns.name_and_unit(cell)[0] in _DAY_NAMES]
+    keys = stacks.columns_named(table, _DAY_NAMES)
     if time is not None:
         hours = table.numbers(time) * columns.unit_factor(
             table, time, _TO_HOURS, given=None, default="h", fix=""
@@ -185,13 +163,17 @@ def read_spectra(
             "the sidereal time is not from 0 to 24 h. Mend it, or write [deg] in its header",
         )
         keys.append(time)
-    others = [index for index in range(table.width) if index not in (*found.values(), *keys)]
-    temperatures = others if is_wide else [found["temperature"]]
-    unused, spectra = table.unused([*found.values(), *keys, *temperatures]), []
-    for column in temperatures:
-        arrays = [lines, frequency, converted("temperature", column, columns.TO_KELVIN), *weights]
-        for rows in _groups(table, frequency, keys):
-            spectrum = spectrum_of(path, *(array[rows] for array in arrays))
+    groups = stacks.rows_of_spectra(table, frequency, keys)
+    if not weights and "none" not in (given.weight, defaults.weight):
+        stacks.refuse_durations(table, groups, _fix("weight"))
+    used = [*found.values(), *keys, *stacks.columns_named(table, stacks.STAMP_NAMES)]
+    chosen = table.others(used) if is_wide else [found["temperature"]]
+    temperatures = {column: converted("temperature", column, columns.TO_KELVIN) for column in chosen}
+    stacks.refuse_other_quantities(table, frequency, temperatures, weights[0] if weights else 1.0)
+    unused, spectra = table.unused([*used, *chosen]), []
+    for values in temperatures.values():
+        for rows in groups:
+            spectrum = spectrum_of(path, *(array[rows] for array in (lines, frequency, values, *weights)))
             spectra.append(replace(spectrum, unused=unused, lst_hours=hours[rows[0]]))
     if not any(spectrum.weights.any() for spectrum in spectra):
         raise UserError(f"{path} has no data: every channel is empty or has weight 0.")
@@ -232,6 +214,17 @@ def reject(path: Path, lines: np.ndarray, wrong: np.ndarray, problem: str) -> No
         raise UserError(f"{path}, line {lines[wrong][0]}: {problem}.")
 
 
+def _check_level(path: Path, frequency_mhz: np.ndarray, temperature_k: np.ndarray) -> None:
+    """No unit would mend a spectrum that is not even smooth, so that is left to the test of its roughness."""
+    typical = columns.typical_sky_k(frequency_mhz)
+    excess = np.log(temperature_k / typical)
+    if abs(np.median(excess)) > np.log(_UNIT_SLIP) and np.median(abs(np.diff(excess))) < _SMOOTH:
+        raise UserError(
+            f"{path} has {np.median(temperature_k):.4g} K at {np.median(frequency_mhz):.4g} MHz, where the sky has "
+            f"about {np.median(typical):.0f} K. Check whether it is in K or in mK."
+        )
+
+
 def on_grid(spectrum: Spectrum, grid: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The grid's used channels in which the spectrum has data, their temperatures and their weights."""
     rows = np.flatnonzero(spectrum.weights > 0)
@@ -255,6 +248,7 @@ def on_grid(spectrum: Spectrum, grid: Grid) -> tuple[np.ndarray, np.ndarray, np.
     temperature = spectrum.temperature_k[rows]
     problem = "the temperature is not that of a sky, 0 to 1e9 K. Give the channel weight 0, or leave it empty"
     reject(spectrum.path, spectrum.lines[rows], (temperature <= 0) | (temperature > 1e9), problem)
+    _check_level(spectrum.path, model[nearest], temperature)
     weights = spectrum.weights[rows] if spectrum.has_weights else grid.weights[nearest]
     return np.cumsum(grid.used)[nearest] - 1, temperature, normalised(weights)
 
