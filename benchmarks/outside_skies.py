@@ -1,6 +1,8 @@
 """Apply a run to skies made with healpy and pysm3 alone, at nside 256 and with E modes: clean, and with mistakes.
 
-python benchmarks/outside_skies.py RUN --pixwin HEALPY_DATA [--skies 50] [clean] [d6] [mistakes] [channels] [memory]
+python benchmarks/outside_skies.py RUN --pixwin HEALPY_DATA [--skies 50] [PART...]
+
+The parts: [clean] [e_modes] [d6] [mistakes] [spoilt] [channels] [memory]
 """
 
 import argparse
@@ -39,8 +41,9 @@ def outcome(maps, band_limit=None):
     except UserError as refusal:
         causes = (
             "unobserved sky",
-            "wrong sign",
-            "Q and U are swapped",
+            "sign of U",
+            "undeclared beam",
+            "polarization angle",
             "coordinates",
             "look swapped",
             "trained on",
@@ -65,6 +68,31 @@ def clean():
     print(f"C_ell covered {np.mean(covered):.3f}; r held in {holds_r}")
 
 
+def e_modes():
+    """Band-limited, to afford 200. The angles are right, so the fitted one should scatter by its error."""
+    found, refused = [], Counter()
+    for presets, r in (("d1 s1 a2", 0), ("d4 s3 a2", 0.01), ("d2 s2 a2", 0.05), ("d3 s1 a2", 0)):
+        sky = outside(presets.split(), r, nside=32, lmax=47)
+        for _ in range(options.skies):
+            try:
+                found.append(
+                    run.apply(
+                        dict(zip(ECHO.labels, sky.draw(rng)[0], strict=True)), unit="uK_CMB", band_limit=47
+                    )
+                )
+            except UserError as refusal:
+                refused[str(refusal)] += 1
+    errors = {
+        "EE": [(one.ee - one.ee_theory) / one.ee_sigma for one in found],
+        "EB": [one.eb / one.eb_sigma for one in found],
+        "angle": [one.angle_deg / one.angle_sigma_deg for one in found],
+    }
+    print(f"{refused.total()} of {4 * options.skies} refused", *refused, sep="\n")
+    print(f"lowest p-value {min(float(one.e_p_value) for one in found):.1g}")
+    for name, own in errors.items():
+        print(f"{name}, in stated errors: {np.mean(own):+.2f} ± {np.std(own):.2f}")
+
+
 def d6():
     """pysm3 draws the decorrelation for each new sky."""
     np.random.seed(0)  # noqa: NPY002
@@ -72,12 +100,12 @@ def d6():
     print(Counter(outcome(sky.with_new_foregrounds().draw(rng)[0], 64) for _ in range(options.skies)))
 
 
-def in_frame(maps, frame):
-    """Each pixel takes the Q and U of the nearest, turned by the angle between the two norths."""
-    rotator = hp.Rotator(coord=["G", frame])
+def in_frame(maps, frames, turn=2):
+    """Each pixel takes the Q and U of the nearest, turned by twice the angle between the two norths."""
+    rotator = hp.Rotator(coord=list(frames))
     origin = rotator.I(*hp.pix2ang(256, np.arange(12 * 256**2)))
     turned = (maps[:, 0] + 1j * maps[:, 1])[:, hp.ang2pix(256, *origin)] * np.exp(
-        2j * rotator.angle_ref(*origin)
+        1j * turn * rotator.angle_ref(*origin)
     )
     return np.stack([turned.real, turned.imag], axis=1)
 
@@ -97,9 +125,42 @@ def mistakes():
                 outcomes["a constant", outcome(np.where(patch, maps.mean(axis=2, keepdims=True), maps))] += 1
         outcomes["U flipped", outcome(maps * [[1], [-1]])] += 1
         outcomes["Q and U swapped", outcome(maps[:, ::-1])] += 1
-        for frame in "CE":
-            outcomes["another frame", outcome(in_frame(maps, frame))] += 1
+        for frames in ("GC", "GE"):
+            outcomes["another frame", outcome(in_frame(maps, frames))] += 1
     print(*outcomes.items(), sep="\n")
+
+
+def spoilers():
+    """Of maps (channel, 2, pixel) at nside 256."""
+    theta, phi = hp.pix2ang(256, np.arange(12 * 256**2))
+
+    def each(change):
+        return lambda maps: np.array([change(stokes) for stokes in maps])
+
+    def smoothed(stokes):
+        return hp.smoothing([0 * stokes[0], *stokes], np.radians(2), lmax=300, iter=0)[1:]
+
+    def clipped(stokes):
+        size = np.hypot(*stokes)
+        return stokes * np.minimum(np.quantile(size, 0.99) / size, 1)
+
+    return {
+        "NESTED as RING": each(lambda stokes: hp.reorder(stokes, r2n=True)),
+        "smoothed by 2 degrees": each(smoothed),
+        "mirrored in longitude": lambda maps: maps[..., hp.ang2pix(256, theta, -phi)],
+        "Q and U not turned with the frame": lambda maps: in_frame(in_frame(maps, "GC"), "CG", 0),
+        "degraded to nside 32 and back": each(lambda stokes: hp.ud_grade(hp.ud_grade(stokes, 32), 256)),
+        "the brightest 1% clipped": each(clipped),
+        "an undeclared smooth mask": lambda maps: maps * (1 - 0.8 * np.exp(-((np.cos(theta) / 0.2) ** 2))),
+    }
+
+
+def spoilt():
+    sky, outcomes = outside(["d1", "s1", "a2"], 0), Counter()
+    for _ in range(3):
+        maps = sky.draw(rng)[0]
+        outcomes.update((name, outcome(spoil(maps))) for name, spoil in spoilers().items())
+    print(*sorted(outcomes.items()), sep="\n")
 
 
 def channels():
@@ -124,7 +185,7 @@ def memory():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (clean, d6, mistakes, channels, memory)}
+    parts = {part.__name__: part for part in (clean, e_modes, d6, mistakes, spoilt, channels, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))

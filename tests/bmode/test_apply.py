@@ -7,16 +7,20 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import astropy.units as u
 import healpy as hp
 import numpy as np
+import pysm3
 import pytest
 from outside_sky import OutsideSky, write
 
-from hpcsim.api import UserError, open_run
+from hpcsim.api import UserError, open_model, open_run
 from hpcsim.engine.files import shipped
+from hpcsim.engine.report.calibration import coverage_check, for_model
+from hpcsim.engine.training.model import read_model
 from hpcsim.studies import new_run
 
 
@@ -106,6 +110,15 @@ def turned(maps, degrees):
     return np.array([[cosine, sine], [-sine, cosine]]) @ maps
 
 
+def smoothed(maps, degrees):
+    return np.array([hp.smoothing([0 * q, q, u], np.radians(degrees), lmax=64)[1:] for q, u in maps])
+
+
+def about_the_sky(found):
+    """The quick job's short training fails a test of its own, which every result says first."""
+    return [text for text in found.cautions if not text.startswith("The model's own tests")]
+
+
 def in_frame(maps, frame):
     rotator = hp.Rotator(coord=["G", frame])
     alm = (hp.map2alm([0 * q, q, u], lmax=64, iter=5) for q, u in maps)
@@ -115,10 +128,13 @@ def in_frame(maps, frame):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda maps: maps * [[1], [-1]], "U has the wrong sign"),
-        (lambda maps: maps[:, ::-1], "Q and U are swapped. Exchange"),
-        (lambda maps: turned(maps, 45), "swapped, and one has the wrong sign"),
+        (lambda maps: maps * [[1], [-1]], "the sign of U"),
+        (lambda maps: maps[:, ::-1], "Q and U swapped"),
+        (lambda maps: turned(maps, 45), r"off by 4[45] degrees.* swapped and one with the wrong sign"),
         (lambda maps: turned(maps, 5), r"off by (4\.[6-9]|5|5\.[1-4]) degrees"),
+        (lambda maps: np.array([hp.reorder(one, r2n=True) for one in maps]), "pixel order"),
+        (lambda maps: smoothed(maps, 2), r"and 0\.[67]\d times at 40 to 47.* undeclared beam"),
+        (lambda maps: 0.8 * maps, r"0\.[5-7]\d times the CMB's.* a unit or a gain"),
         (lambda maps: in_frame(maps, "C"), "in equatorial coordinates"),
         (lambda maps: [*maps[:-1], *in_frame(maps[-1:], "E")], r"maps\['850'\] .* in ecliptic coordinates"),
         (lambda maps: [*maps[:9], maps[9] * [[1], [-1]], *maps[10:]], "channels? 165"),
@@ -133,16 +149,87 @@ def test_what_no_header_says_is_found_in_the_data(run, coarse, spoil, message):
 def test_stated_conventions_are_used_and_unstated_ones_are_listed(run, coarse):
     plain = applied(run, coarse)
     stated = applied(run, in_frame(coarse, "C") * [[1], [-1]], polcconv="IAU", coordsys="equatorial")
-    assert not plain.detected and not plain.cautions
+    assert not plain.detected and not about_the_sky(plain)
     assert float(stated.r_upper95) == pytest.approx(float(plain.r_upper95), rel=0.02)
     for word in ("COSMO", "Galactic"):
         assert word in " ".join(plain.assumptions) and word not in " ".join(stated.assumptions)
 
 
+def test_the_frame_is_told_from_one_that_is_12_degrees_off(run, coarse):
+    with pytest.raises(UserError, match=r"taken as ecliptic.* in equatorial coordinates"):
+        applied(run, in_frame(coarse, "C"), coordsys="E")
+
+
+def test_the_e_modes_are_cambs(found, outside):
+    ell = np.arange(48)
+    modes = (2 * ell + 1) * (
+        (found.e_ell_min.values[:, None] <= ell) & (ell <= found.e_ell_max.values[:, None])
+    )
+    np.testing.assert_allclose(
+        found.ee_theory, modes @ outside.spectra[1, :48] / modes.sum(axis=1), rtol=0.03
+    )
+    assert (abs(found.ee - found.ee_theory) < 3 * found.ee_sigma).all() and found.e_p_value > 0.01
+    assert (abs(found.eb) < 3 * found.eb_sigma).all() and (found.ee_sigma < 0.25 * found.ee_theory).all()
+    assert found.hpcsim.page.result["e_modes"]["ee"] == found.ee.values.tolist()
+
+
+def test_a_spectrum_that_the_theory_does_not_fit_gives_no_detection(run, coarse):
+    rng, ell = np.random.default_rng(0), hp.Alm.getlm(64)[0]
+    b = rng.standard_normal(len(ell)) * (ell <= 4) * (ell >= 2) * (1 + 0j)
+    found = applied(run, coarse + hp.alm2map_spin([0 * b, b], 64, 2, 64))
+    assert (
+        found.posterior.values.argmax() == found.sizes["r"] - 1
+        and found.p_value < 1e-3
+        and not found.detected
+    )
+    assert "No detection is claimed" in found.hpcsim.page.headline
+
+
+def test_arrays_may_carry_their_unit_and_a_missing_one_is_named(run, coarse, echo):
+    maps = dict(zip(echo.labels, (coarse * pysm3.units.uK_CMB).to(pysm3.units.K_CMB), strict=True))
+    np.testing.assert_allclose(
+        run.apply(maps, band_limit=64).cl, applied(run, coarse).cl, rtol=1e-3, atol=1e-9
+    )
+    with pytest.raises(UserError, match="has the unit 'K_CMB', but 'uK_CMB' is stated"):
+        run.apply(maps, unit="uK_CMB", band_limit=64)
+    del maps["145"]
+    with pytest.raises(UserError, match=r"no map is given for the channels 145\."):
+        run.apply(maps, band_limit=64)
+
+
+def test_files_may_come_from_a_generator_and_a_path_may_start_at_home(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    run.export("~/maps", 1)
+    found = run.apply_files(tmp_path.glob("maps/*.fits"))
+    assert found.hpcsim.save("~/result") == tmp_path / "result/index.html" and not Path("~").exists()
+
+
+def test_a_model_carries_its_tests_and_one_that_misses_grossly_claims_no_detection(run, tmp_path):
+    model, files = (
+        read_model(run.folder / "models/robust.safetensors"),
+        run.export(tmp_path, 0, group="evaluation"),
+    )
+    assert model.tests.summary in html.unescape((run.folder / "report/index.html").read_text())
+    found = {}
+    for share in (0.95, 0.8, 0.5):
+        tests = for_model([coverage_check("r", 0.95, {"sky": np.arange(100) < 100 * share})])
+        (tmp_path / "model").write_bytes(replace(model, tests=tests).encode())
+        found[share] = result = open_model(tmp_path / "model").apply_files(files)
+        page = result.hpcsim.page
+        assert page.result["calibration"]["outcomes"][0]["worst case"].startswith(f"sky: {share:.1%}")
+        assert tests.summary in (result.assumptions[-1] if share == 0.95 else result.cautions[0])
+        assert page.headline.startswith("This model has not passed") == (share < 0.95)
+    assert [bool(one.detected) for one in found.values()] == [True, True, False]
+
+
 def test_a_small_common_angle_is_fitted_and_removed(run, coarse):
     plain, found = applied(run, coarse), applied(run, turned(coarse, 2.5))
     assert abs(float(found.angle_deg - plain.angle_deg)) == pytest.approx(2.5, abs=0.2)
-    assert "fitted and removed" in found.cautions[0] and not found.detected
+    assert abs(plain.angle_deg) < 3 * plain.angle_sigma_deg < 0.6
+    turn = np.radians(4 * float(found.angle_deg - plain.angle_deg))
+    assert float(((found.eb - plain.eb) / plain.ee).mean()) == pytest.approx(np.sin(turn) / 2, rel=0.1)
+    assert "fitted and removed" in about_the_sky(found)[0] and not found.detected
     assert float(found.lensing_median) == pytest.approx(float(plain.lensing_median), abs=0.1)
 
 
@@ -151,7 +238,7 @@ def test_dust_that_decorrelates_gets_a_result_with_a_caution(run, data, echo):
     channels = np.column_stack([echo.frequency_ghz, echo.fwhm_arcmin, echo.depth_uk_arcmin])
     sky = OutsideSky(channels, ["d6", "s1", "a2"], 0, nside=64, pixwin=data / "pixwin", lmax=64)
     found = applied(run, sky.draw(np.random.default_rng(0))[0])
-    assert not found.detected and "rougher than any in training" in found.cautions[0]
+    assert not found.detected and "rougher than any in training" in about_the_sky(found)[0]
 
 
 def test_every_caution_and_assumption_reaches_each_output(hpcsim, tiny, tmp_path):
@@ -189,9 +276,7 @@ def test_an_exported_sky_is_reduced_as_it_was_in_the_run(hpcsim, quick, run, tmp
     out = tmp_path / "result"
     hpcsim("apply", quick, *files, "--out", out)
     assert "Add --redo" in hpcsim("apply", quick, *files[1:], "--out", out, check=False).stderr
-    assert (
-        "no file is given" in hpcsim("apply", quick, *files[1:], "--out", out, "--redo", check=False).stderr
-    )
+    assert "no map is given" in hpcsim("apply", quick, *files[1:], "--out", out, "--redo", check=False).stderr
     assert (out / "result.json").exists()  # a refusal discards nothing
     assert "no hpcsim result" in hpcsim("apply", quick, *files, "--out", quick, "--redo", check=False).stderr
 

@@ -75,10 +75,11 @@ def test_nothing_outside_the_footprint_changes_a_number(run, outside, found):
 def test_a_systematic_in_one_split_fails_a_null_test(run, outside):
     sky, maps, _ = outside
     for label, spoil in spoilers(sky, np.random.default_rng(2)).values():
-        cautions = (found := applied(run, maps | {label: [maps[label][0], spoil(maps[label][1])]})).cautions
-        assert cautions[0].startswith("A null test fails") and f"in channel {label}." in cautions[0]
+        found = applied(run, maps | {label: [maps[label][0], spoil(maps[label][1])]})
+        _about_the_model, first, *_ = found.cautions
+        assert first.startswith("A null test fails") and f"in channel {label}." in first
     page = found.hpcsim.page
-    assert "a null test fails" in sentences(page.headline)[2]
+    assert "a null test fails" in sentences(page.headline)[-1]
     assert_nothing_is_cut_off(page)
 
 

@@ -208,7 +208,7 @@ def test_a_missing_channel_is_named(files):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("file,unit\n1.fits,K_CMB", "but the manifest says"),
+        ("file,unit\n1.fits,K_CMB", "is stated for it"),
         ("file,ordering\n1.fits,nested", "but the manifest says"),
         ("file,lmax\n1.fits,64", "BANDLIM = 47, but the manifest says 64"),
         ("file,channel\n1.fits,28", "could be the channel 28 or 145"),
@@ -252,7 +252,7 @@ def test_wmaps_two_maps_are_too_few_channels(data, tmp_path):
         f"{file},{name},mK_CMB" for file, name in zip(sorted(data.glob("wmap7/*iqumap*")), "VW", strict=True)
     ]
     (tmp_path / "maps.csv").write_text("\n".join(["file,channel,unit", *rows]))
-    with pytest.raises(UserError, match="too few channels: no file is given for the channels K, Q"):
+    with pytest.raises(UserError, match="too few channels: no map is given for the channels K, Q"):
         read_channels([], wmap, WHOLE, tmp_path / "maps.csv")
 
 

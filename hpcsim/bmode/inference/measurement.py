@@ -8,26 +8,31 @@ import numpy as np
 import xarray as xr
 
 from hpcsim.bmode.harmonics import LMIN, per_mode
+from hpcsim.bmode.inference.checks.e_modes import EModes
 from hpcsim.bmode.inference.checks.nulls import TESTS, overall
-from hpcsim.bmode.inference.likelihood.posterior import DETECTION, Priors
+from hpcsim.bmode.inference.likelihood.posterior import DETECTION
 from hpcsim.bmode.inference.reduction import Reducer
 from hpcsim.bmode.inference.robust import Finding, Robust
 from hpcsim.bmode.sky.coverage import Seen
 from hpcsim.bmode.sky.observatory import Observatory
-from hpcsim.engine.errors import UserError
 from hpcsim.engine.report.intervals import LIMITS, POOR_FIT
 
-ADVICE = (
-    "Check each file's unit, beam, channel and POLCCONV, or train a run for this instrument. No r is given."
-)
 _POWER = {"units": "uK_CMB^2"}
+_ANGLE_SIGMAS = 3.0  # from which the angle is said not to be zero
 _SIGMAS = {"68": 1.0, "95": 1.96}
+
+
+def range_fault(finding: Finding, robust: Robust, sources: Sequence[str]) -> str:
+    if not robust.range.is_refused(finding.checks[None])[0]:
+        return ""
+    return (
+        f"These maps lie outside what the model was trained on: {robust.range.findings(finding.checks, sources)}. "
+        "Check each file's unit, beam, channel and POLCCONV, or train a run for this instrument"
+    )
 
 
 def _cautions(finding: Finding, robust: Robust, sources: Sequence[str]) -> list[str]:
     outside, cautions = robust.range.findings(finding.checks, sources), []
-    if robust.range.is_refused(finding.checks[None])[0]:
-        raise UserError(f"These maps lie outside what the model was trained on: {outside}. {ADVICE}")
     if outside:
         cautions.append(f"The Galaxy's spectrum is rougher than any in training: {outside}.")
     density = finding.fit.r.density
@@ -39,12 +44,18 @@ def _cautions(finding: Finding, robust: Robust, sources: Sequence[str]) -> list[
     if (p := finding.goodness_of_fit["p_value"]) < POOR_FIT:
         cautions.append(
             f"Lensing plus tensor modes do not fit this spectrum (p = {p:.1g}). The spectrum and the band powers "
-            "are as measured, but r and lensing do not describe them."
+            "are as measured, but r and lensing do not describe them, and no detection is claimed."
         )
     lensing, fixed = finding.fit.lensing, finding.priors.lensing
     if not POOR_FIT < lensing.rank(fixed, limit=np.inf) < 1 - POOR_FIT:
         cautions.append(
             f"The lensing amplitude is {lensing.median:.2f}, so r_fixed_lensing, which takes {fixed:g}, is biased."
+        )
+    angle, sigma = finding.angle_deg
+    if abs(angle) > _ANGLE_SIGMAS * sigma:
+        cautions.append(
+            f"The polarization angles are off by {angle:.2f} ± {sigma:.2f} degrees, or the CMB's polarization is "
+            "turned by as much. That is fitted and removed."
         )
     return cautions
 
@@ -78,15 +89,15 @@ def _likelihood(finding: Finding) -> dict[str, Any]:
 
 
 def measure(
+    finding: Finding,
     sky: Seen,
     sources: Sequence[str],
     robust: Robust,
-    priors: Priors,
     observatory: Observatory,
     window: np.ndarray,
 ) -> xr.Dataset:
     """Of a batch of one sky. `sources` name the channels, and `window` is the run's."""
-    (finding,), scales = robust(sky, priors), observatory.scales
+    priors, scales = finding.priors, observatory.scales
     cautions, fit = _cautions(finding, robust, sources), finding.fit
     ilc = Reducer(observatory, window).from_pure(sky.pure.b * per_mode(window[LMIN:]))["cl_ilc"][0]
     maps = dict(zip(("cleaned_b", "cleaned_b_error"), robust.maps(finding, window), strict=True))
@@ -100,11 +111,11 @@ def measure(
             for limit, value in zip(LIMITS, posterior.quantiles, strict=True)
         },
         **dict(zip(("r_unbounded", "r_unbounded_sigma"), finding.r_unbounded, strict=True)),
-        "detected": fit.r.is_detected,
+        "detected": fit.r.is_detected and finding.goodness_of_fit["p_value"] >= POOR_FIT,
         "posterior": ("r", fit.r.density, {"prior": f"flat on 0 to {priors.r_max:g}"}),
         "posterior_fixed_lensing": ("r", fit.r_fixed_lensing.density),
         **finding.goodness_of_fit,
-        "angle_deg": finding.angle_deg,
+        **dict(zip(("angle_deg", "angle_sigma_deg"), finding.angle_deg, strict=True)),
         "weights": ("channel", finding.weights),
         "source": ("channel", list(sources)),
         **{name: ("pixel", values, about) for name, values in maps.items()},
@@ -132,7 +143,26 @@ def with_null_tests(result: xr.Dataset, p_values: np.ndarray) -> xr.Dataset:
         _, channel, test = np.unravel_index(p_values.argmin(), p_values.shape)
         failure = (
             f"A null test fails (p = {p:.1g}, allowing for their number): {TESTS[test]!r} in channel "
-            f"{result.channel[channel].item()}. The splits differ by more than noise, so do not trust this result."
+            f"{result.channel[channel].item()}. The splits differ by more than noise, so do not trust this "
+            "result, which claims no detection."
         )
-        cautions = [failure, *cautions]
+        result, cautions = result.assign(detected=False), [failure, *cautions]
     return result.assign(null_tests=tests, null_p_value=p).assign_attrs(cautions=cautions)
+
+
+def with_e_modes(result: xr.Dataset, found: EModes) -> xr.Dataset:
+    spectra = {"ee": found.ee, "ee_sigma": found.ee_sigma, "ee_theory": found.theory}
+    spectra |= {"eb": found.eb, "eb_sigma": found.eb_sigma}
+    result = result.assign(
+        {name: ("e_band", cl, _POWER) for name, cl in spectra.items()} | {"e_p_value": found.p_value}
+    )
+    result = result.assign_coords(
+        e_ell_min=("e_band", found.edges[:-1]), e_ell_max=("e_band", found.edges[1:] - 1)
+    )
+    if found.is_clear:
+        return result
+    unclear = (
+        "The CMB's E modes do not stand out from the noise and the foregrounds, so the data cannot confirm the pixel "
+        "order, the sign of U, the beams or the unit. No detection is claimed."
+    )
+    return result.assign(detected=False).assign_attrs(cautions=[unclear, *result.cautions])

@@ -48,7 +48,7 @@ class Finding:
     sky: CleanedSky
     pattern: np.ndarray  # (node): the error's power at the high multipoles, over `sky.high_error`
     weights: np.ndarray  # (channel): of the ILC that the network corrects
-    angle_deg: float
+    angle_deg: np.ndarray  # the common error of angle that was removed, and its error
     checks: np.ndarray
     priors: Priors
 
@@ -179,9 +179,7 @@ class Robust:
                 ),
             )
             b = alm * per_mode(np.sqrt(units) * (self._observatory.ell >= scales.lmin))
-            yield Finding(
-                b, sky, pattern, weights, float(found.angle_deg[index]), found.checks[index], priors
-            )
+            yield Finding(b, sky, pattern, weights, found.angle_deg[index], found.checks[index], priors)
 
     def maps(self, finding: Finding, window: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The B map under a window, which is from ell = 0, and the rms error of each pixel. Both are NaN outside."""

@@ -41,13 +41,13 @@ def resolve_unit(source: object, in_header: str, given: str | None = None) -> Un
     header, stated = parse_unit(in_header), parse_unit(given or "")
     if header and stated and (header.scale != stated.scale or not stated.base.startswith(header.base)):
         raise UserError(
-            f"{source} has the unit {in_header!r}, but the manifest says {given!r}. Mend one of them."
+            f"{source} has the unit {in_header!r}, but {given!r} is stated for it. Mend one of them."
         )
     unit, text = (stated, given) if given else (header, in_header)
     if unit is None or unit.base == "uK":
         problem = "has no unit" if not text else f"has the unknown unit {text!r}"
         problem = f"has the unit {text!r}, which could be CMB or RJ" if unit else problem
-        raise UserError(f"{source} {problem}. Give {CHOICES}, in TUNITn or a manifest's column unit.")
+        raise UserError(f"{source} {problem}. Give {CHOICES}, in TUNITn, or as unit in a manifest or a call.")
     return unit
 
 

@@ -17,6 +17,7 @@ from hpcsim.bmode.io.fits import standard
 from hpcsim.bmode.io.gaps import gaps_in
 from hpcsim.bmode.io.headers import Conventions, Header, band_limit_of, read_header, resolve_unit
 from hpcsim.bmode.io.manifest import read_manifest
+from hpcsim.bmode.io.units import Unit
 from hpcsim.bmode.sky.coverage import Seen, WholeSky
 from hpcsim.bmode.transforms import highest_multipole
 from hpcsim.bmode.windows import pixel_window
@@ -96,7 +97,12 @@ class Observation:
 
     @cached_property
     def _splits(self) -> np.ndarray:
-        return self._read(1)
+        """(plain and pure, split, channel, E and B, mode)."""
+        gaps: dict[object, str] = {}
+        found = [[self._harmonics(c, one, gaps) for one in splits] for c, splits in enumerate(self.maps)]
+        if gaps:
+            raise self._refusal(gaps)
+        return np.transpose(found, (2, 1, 0, 3, 4))
 
     @property
     def plain(self) -> np.ndarray:
@@ -105,10 +111,12 @@ class Observation:
 
     @property
     def pure(self) -> np.ndarray:
-        return self._splits[1].mean(axis=0)
+        return self.splits.mean(axis=0)
 
-    def pure_with_u_flipped(self) -> np.ndarray:
-        return self._read(-1)[1].mean(axis=0)
+    @property
+    def splits(self) -> np.ndarray:
+        """Pure, (split, channel, E and B, mode)."""
+        return self._splits[1]
 
     @property
     def seen(self) -> Seen:
@@ -117,19 +125,9 @@ class Observation:
         fields = [
             self.plain,
             self.pure,
-            *[np.tensordot(helmert(count) / count**0.5, self._splits[1], 1)] * (count > 1),
+            *[np.tensordot(helmert(count) / count**0.5, self.splits, 1)] * (count > 1),
         ]
         return Seen(*(Modes(alm[None, ..., 1, :], alm[None, ..., 0, :]) for alm in fields))
-
-    def _read(self, sign: int) -> np.ndarray:
-        """(plain and pure, split, channel, E and B, mode)."""
-        gaps: dict[object, str] = {}
-        found = [
-            [self._harmonics(c, one, sign, gaps) for one in splits] for c, splits in enumerate(self.maps)
-        ]
-        if gaps:
-            raise self._refusal(gaps)
-        return np.transpose(found, (2, 1, 0, 3, 4))
 
     def _refusal(self, gaps: Mapping[object, str]) -> UserError:
         (source, cause), *others = gaps.items()
@@ -145,7 +143,7 @@ class Observation:
         files = json.dumps([str(Path(str(file)).absolute()) for file in gaps], ensure_ascii=False)
         return RetrainError(f"{problem} To train for their footprint", f"mask.maps={files}")
 
-    def _harmonics(self, channel: int, one: ChannelMap, sign: int, gaps: dict[object, str]) -> np.ndarray:
+    def _harmonics(self, channel: int, one: ChannelMap, gaps: dict[object, str]) -> np.ndarray:
         """It adds to `gaps`, and is empty once that is not."""
         stokes, unit, lmax = one.read(), one.conventions.unit, self.coverage.scales.lmax
         nside = hp.npix2nside(stokes.shape[1])
@@ -157,7 +155,7 @@ class Observation:
             gaps[one.source] = cause
         if gaps:
             return np.empty(0)
-        if (one.conventions.polcconv == "IAU") == (sign == 1):
+        if one.conventions.polcconv == "IAU":
             stokes = stokes * [[1], [-1]]
         alm = windowing.harmonics(stokes, self.coverage, one.frame, limit)
         alm = alm * (unit.scale * self.instrument.uk_cmb_per(unit.base, channel))
@@ -182,7 +180,7 @@ def _check_splits(headers: Collection[tuple[int, str]], instrument: Instrument) 
     channels, splits = {channel for channel, _ in headers}, sorted({split for _, split in headers})
     if missing := [label for channel, label in enumerate(instrument.labels) if channel not in channels]:
         raise UserError(
-            f"There are too few channels: no file is given for the channels {', '.join(missing)}. "
+            f"There are too few channels: no map is given for the channels {', '.join(missing)}. "
             "Add them, or train with instrument.drop."
         )
     if lacking := [(c, split) for c in sorted(channels) for split in splits if (c, split) not in headers]:
@@ -247,8 +245,17 @@ def read_channels(
     return Observation(by_channel, instrument, coverage, is_template)
 
 
+def _unit_of(source: str, values: np.ndarray, given: str | None) -> Unit:
+    """Arrays from astropy or pysm3 have a unit of their own, which must agree with any that is given."""
+    own = {str(getattr(row, "unit", "")) for row in values} if np.iterable(values) else set()
+    if len(own) > 1:
+        raise UserError(f"{source} has the units {' and '.join(map(repr, sorted(own)))}. Give Q and U one.")
+    return resolve_unit(source, "".join(own), given)
+
+
 def _stokes_of(source: str, values: np.ndarray) -> np.ndarray:
-    stokes: np.ndarray = np.ma.asarray(values, float).filled(np.nan)
+    rows = [getattr(row, "value", row) for row in values] if np.iterable(values) else values
+    stokes: np.ndarray = np.ma.asarray(rows, float).filled(np.nan)
     if stokes.ndim != 2 or len(stokes) not in (2, 3) or not hp.isnpixok(stokes.shape[1]):
         raise UserError(
             f"{source} has the shape {stokes.shape}. Give Q and U, or I, Q and U, as HEALPix maps."
@@ -261,7 +268,7 @@ def read_arrays(
     instrument: Instrument,
     coverage: WholeSky,
     *,
-    unit: str,
+    unit: str | None = None,
     band_limit: int | None = None,
     polcconv: str | None = None,
     coordsys: str | None = None,
@@ -270,23 +277,28 @@ def read_arrays(
     if not isinstance(maps, Mapping):
         raise UserError(f"Give the maps as a dict by channel label: {', '.join(instrument.labels)}.")
     named = {key if isinstance(key, str) else f"{key:g}": values for key, values in maps.items()}
-    if len(named) != len(maps) or set(named) != set(instrument.labels):
+    if (
+        strays := [key for key in named if key not in instrument.labels]
+        or list(named)[: len(maps) - len(named)]
+    ):
         raise UserError(
-            f"The maps are for {', '.join(map(str, maps))}. Give one for each of {', '.join(instrument.labels)}."
+            f"The map {strays[0]} is for no channel, or for one that has two. Give one for each of "
+            f"{', '.join(instrument.labels)}."
         )
-    conventions = Conventions(
-        unit=resolve_unit("The call", unit),
+    conventions = partial(
+        Conventions,
         band_limit=band_limit_of("The call", band_limit),
         polcconv=standard("POLCCONV", polcconv, "The call"),
         coordsys=standard("COORDSYS", coordsys, "The call"),
     )
-    channels = []
-    for label in instrument.labels:
+
+    def splits_of(label: str) -> Iterator[ChannelMap]:
         values, name = named[label], f"maps[{label!r}]"
         is_split = np.iterable(values) and len(values) and np.ndim(values[0]) == 2
         splits = {f"{name}[{n}]": split for n, split in enumerate(values)} if is_split else {name: values}
-        channels.append(
-            [ChannelMap(key, partial(_stokes_of, key, one), conventions) for key, one in splits.items()]
-        )
+        for key, one in splits.items():
+            yield ChannelMap(key, partial(_stokes_of, key, one), conventions(unit=_unit_of(key, one, unit)))
+
+    channels = [list(splits_of(label)) if label in named else [] for label in instrument.labels]
     _check_splits([(c, f"{n}") for c, splits in enumerate(channels) for n in range(len(splits))], instrument)
     return Observation(channels, instrument, coverage)

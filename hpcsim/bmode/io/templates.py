@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN, Modes
 from hpcsim.bmode.instrument import Instrument
-from hpcsim.bmode.io.conventions import check_frames
+from hpcsim.bmode.io.frames import check_frames
 from hpcsim.bmode.io.manifest import read_manifest
 from hpcsim.bmode.io.observations import read_channels
 from hpcsim.bmode.scales import Scales

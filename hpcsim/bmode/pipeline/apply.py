@@ -2,31 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from hpcsim.bmode.inference.checks.e_modes import EModeTest
 from hpcsim.bmode.inference.checks.nulls import NullTests
+from hpcsim.bmode.inference.checks.splits import shared_splits
 from hpcsim.bmode.inference.likelihood.posterior import Priors
-from hpcsim.bmode.inference.measurement import ADVICE, measure, with_null_tests
+from hpcsim.bmode.inference.measurement import measure, range_fault, with_e_modes, with_null_tests
 from hpcsim.bmode.inference.robust import Robust
 from hpcsim.bmode.instrument import Instrument
-from hpcsim.bmode.io.conventions import check_angles, check_frames
+from hpcsim.bmode.io.frames import check_frames
 from hpcsim.bmode.io.observations import Observation, read_arrays, read_channels
 from hpcsim.bmode.pipeline.experiment import Errors
 from hpcsim.bmode.pipeline.robust import METHOD
-from hpcsim.bmode.pipeline.settings import PriorSettings
+from hpcsim.bmode.pipeline.settings import Cosmology, PriorSettings
 from hpcsim.bmode.sky.coverage import CutSky
 from hpcsim.bmode.sky.observatory import Observatory
-from hpcsim.bmode.theory import Theory
+from hpcsim.bmode.theory import Theory, compute_theory
 from hpcsim.engine.errors import RetrainError, UserError
 from hpcsim.engine.job import Document, check
 from hpcsim.engine.training.model import Model
 from hpcsim.engine.training.threads import one_thread
-
-_LEAST_ANGLE_LIMIT_DEG = 3.0
 
 
 class Analyst:
@@ -34,7 +35,8 @@ class Analyst:
 
     def __init__(self, model: Model) -> None:
         self._arrays, self._notes = model.context.arrays, model.context.notes
-        if model.origin["settings"].get("method") != METHOD:
+        self._settings, self._tests = model.origin["settings"], model.tests
+        if self._settings.get("method") != METHOD:
             raise UserError(
                 "This model is of an earlier robust. hpcsim apply on its run says how to train it again."
             )
@@ -54,6 +56,7 @@ class Analyst:
         self._null_tests = NullTests(self.observatory)
         self._errors = Errors(**self._notes["errors"])
         self.robust = Robust(self.observatory, model, self._errors.calibration)
+        self._e_mode_test = EModeTest(self._theory_e(), self.observatory.coverage, self._errors.calibration)
 
     def priors(self, r_max: float | None = None) -> Priors:
         values = self._notes["priors"] | ({} if r_max is None else {"r_max": r_max})
@@ -87,6 +90,22 @@ class Analyst:
             read_arrays(maps, observatory.instrument, observatory.coverage, **conventions), self.priors(r_max)
         )
 
+    def _theory_e(self) -> np.ndarray:
+        """The scalar EE (ell). A model file of format 2 may hold only the cosmology."""
+        lmax = self.observatory.lmax
+        if "theory_e" in self._arrays:
+            return self._arrays["theory_e"][0, : lmax - 1]
+        cosmology = {name: self._settings[f"cosmology.{name}"] for name in Cosmology.model_fields}
+        return compute_theory(lmax, **cosmology).e_spectrum(0)
+
+    def _shared(self, maps: Observation) -> str:
+        if len(maps.splits) < 2 or not (found := shared_splits(maps.splits, self.observatory)):
+            return ""
+        return (
+            f"{maps.maps[found[0]][found[1]].source} has no noise of its own, so it shares data with another split, "
+            "as a full map does with its halves. Give one set of splits that share no data"
+        )
+
     def _measure(self, maps: Observation, priors: Priors) -> xr.Dataset:
         if (splits := len(maps.maps[0])) < self._notes["splits"]:
             raise RetrainError(
@@ -94,23 +113,25 @@ class Analyst:
                 f"{splits}. Name them in a manifest's column split. To train for fewer",
                 f"noise.splits={splits}",
             )
-        # The cleaned map mixes the channels' own errors of angle into the common one.
-        angle = np.hypot(self._errors.common_angle_deg, 3 * self._errors.angle_deg)
         try:
             with np.errstate(divide="raise", invalid="raise"), one_thread():
-                cautions = check_frames(maps) + check_angles(maps, max(5 * angle, _LEAST_ANGLE_LIMIT_DEG))
-                sky, window = maps.seen, self._arrays["window"][: self.observatory.lmax + 1]
-                result = measure(sky, maps.sources, self.robust, priors, self.observatory, window)
+                cautions, sky = check_frames(maps), maps.seen
+                e_modes = self._e_mode_test(sky.pure.map(itemgetter(0)))
+                (finding,) = self.robust(sky, priors)
+                faults = [range_fault(finding, self.robust, maps.sources), e_modes.fault, self._shared(maps)]
+                if any(faults):
+                    raise UserError(". ".join([*filter(None, faults), "No r is given."]))
+                window = self._arrays["window"][: self.observatory.lmax + 1]
+                result = measure(finding, sky, maps.sources, self.robust, self.observatory, window)
+                result = with_e_modes(result, e_modes)
                 if sky.nulls:
                     result = with_null_tests(result, self._null_tests(sky))
         except FloatingPointError, np.linalg.LinAlgError:
             raise UserError(
-                f"These maps lack independent noise in each channel and split. {ADVICE}"
+                "These maps lack E modes, or independent noise in each channel and split. No r is given."
             ) from None
-        if abs(found := float(result.angle_deg)) > max(3 * angle, 0.5):
-            cautions.append(
-                f"The polarization angles are off by {abs(found):.2g} degrees. That is fitted and removed."
-            )
+        if self._tests.missed_grossly:
+            result = result.assign(detected=False)
         about_r = (
             f"For r and lensing alone, the spectrum is lensing plus tensors, with r flat on 0 to {priors.r_max:g} and "
             f"tau = {self._notes['tau']:g} ± {priors.tau_sigma:g}. r_fixed_lensing holds tau at its centre and the "

@@ -163,7 +163,7 @@ class BModeStudy(Study):
             "priors": plain(job.priors),
             "assumptions": self.assembly.assumptions,
         }
-        names = ["window", "theory", *["tau_slope"] * (model == "robust")]
+        names = ["window", "theory", *["theory_e", "tau_slope"] * (model == "robust")]
         arrays = {name: sims.read("train", name) for name in names}
         if model != "robust":
             return Context(arrays, notes)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hpcsim.bmode.report.assessment import Assessment, Case
+from hpcsim.bmode.report.scores import is_detected
 from hpcsim.engine.report import calibration
 from hpcsim.engine.report.calibration import Check, alarm_check, bias_check, coverage_check, rank_check
 from hpcsim.engine.report.intervals import POOR_FIT, is_covered, span
@@ -40,7 +41,7 @@ def checks(assessment: Assessment, network: str) -> list[Check]:
             alarm_check(
                 "false detections",
                 _THREE_SIGMA,
-                {one.label: one.found("detected") for one, _ in fitted if not one.r},
+                {one.label: is_detected(one.found) for one, _ in fitted if not one.r},
             ),
             alarm_check(
                 "poor fits", POOR_FIT, {one.label: one.found("p_value") < POOR_FIT for one, _ in fitted}

@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 from healpy import UNSEEN
 
+from hpcsim.bmode.inference.likelihood.posterior import DETECTION
 from hpcsim.bmode.inference.spectra.cleaned import CleanedSky
 from hpcsim.bmode.io.bandpowers import encode_sacc
 from hpcsim.bmode.io.fits import encode_maps
@@ -29,11 +30,13 @@ def _tests(result: xr.Dataset) -> str:
 
 
 def _headline(result: xr.Dataset, fitted: dict[str, dict[str, float]]) -> str:
-    about_r = (
-        "r = {median:.3g}, with 68% in {lo68:.3g} to {hi68:.3g} and 95% in {lo95:.3g} to {hi95:.3g}."
-        if result.detected
-        else "r < {upper95:.2g} at 95%: tensor modes are not detected at 3 sigma."
-    )
+    about_r = "r < {upper95:.2g} at 95%: tensor modes are not detected at 3 sigma."
+    if result.detected:
+        about_r = (
+            "r = {median:.3g}, with 68% in {lo68:.3g} to {hi68:.3g} and 95% in {lo95:.3g} to {hi95:.3g}."
+        )
+    elif result.posterior[0] < DETECTION * result.posterior.max():
+        about_r = "No detection is claimed, for the reason in the cautions, although the fit gives r = {median:.3g}."
     about_lensing = "The lensing amplitude is {median:.2f}, with 68% in {lo68:.2f} to {hi68:.2f}."
     return " ".join(
         [about_r.format(**fitted["r"]), about_lensing.format(**fitted["lensing"]), _tests(result)]
@@ -95,6 +98,22 @@ def _null_tests(result: xr.Dataset) -> tuple[list[Section], dict[str, Any]]:
     return [section], {"null_tests": {"p_value": float(result.null_p_value), **table.to_dict("list")}}
 
 
+def _e_modes(result: xr.Dataset) -> tuple[Section, dict[str, Any]]:
+    names = ("e_ell_min", "e_ell_max", "ee", "ee_sigma", "ee_theory", "eb", "eb_sigma")
+    table = pd.DataFrame({name.removeprefix("e_"): result[name].values for name in names})
+    p = float(result.e_p_value)
+    caption = (
+        "The cleaned EE, less BB as its noise, and EB. The CMB's are known, so they test the maps. Errors hold cosmic "
+        "variance."
+    )
+    about = (
+        f"They agree with the theory at p = {p:.2g}, once the angle is undone. The common error of the polarization "
+        f"angles is {float(result.angle_deg):.2f} ± {float(result.angle_sigma_deg):.2f} degrees."
+    )
+    section = Section("E modes", [Figure("e-modes", caption, result_figures.e_modes(table)), about, table])
+    return section, {"e_modes": {"p_value": p, **table.to_dict("list")}}
+
+
 def result_page(result: xr.Dataset) -> Page:
     fitted = {
         name: {limit: float(result[f"{name}_{limit}"]) for limit in LIMITS}
@@ -125,22 +144,29 @@ def result_page(result: xr.Dataset) -> Page:
     )
     matrices = {"covariance": result.bandpower_covariance.values, "windows": result.bandpower_windows.values}
     matrices["multipole"], (nulls, null_numbers) = result.multipole.values, _null_tests(result)
+    e_modes, e_numbers = _e_modes(result)
     numbers: dict[str, Any] = {name: result[name].values.tolist() for name in _SPECTRA} | fitted
-    numbers |= null_numbers | {
-        "r_unbounded": {"estimate": float(result.r_unbounded), "sigma": float(result.r_unbounded_sigma)},
-        "detected": bool(result.detected),
-        "bandpowers": {name: values.tolist() for name, values in (bands | matrices).items()},
-        "goodness_of_fit": fit,
-        "angle_deg": float(result.angle_deg),
-        "units": "uK_CMB^2",
-        "channels": channels,
-    }
+    numbers |= (
+        null_numbers
+        | e_numbers
+        | {
+            "r_unbounded": {"estimate": float(result.r_unbounded), "sigma": float(result.r_unbounded_sigma)},
+            "detected": bool(result.detected),
+            "bandpowers": {name: values.tolist() for name, values in (bands | matrices).items()},
+            "goodness_of_fit": fit,
+            "angle_deg": float(result.angle_deg),
+            "angle_sigma_deg": float(result.angle_sigma_deg),
+            "units": "uK_CMB^2",
+            "channels": channels,
+        }
+    )
     return Page(
         title="B modes of your sky",
         headline=_headline(result, fitted),
         sections=[
             Section("r", [posterior, pd.DataFrame(fitted).T.reset_index(names="")]),
             Section("Spectrum", [spectrum, quality.format(**fit), pd.DataFrame(bands)]),
+            e_modes,
             *nulls,
             Section(
                 "Cleaned map",

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 from scipy import stats
@@ -29,6 +30,21 @@ def measured_spectrum(result: xr.Dataset, bands: Mapping[str, np.ndarray]) -> Fi
         axis.set_ylabel(CL)
     bottom.set_xlabel(ELL)
     legend(figure, top, bottom)
+    return figure
+
+
+def e_modes(bands: pd.DataFrame) -> Figure:
+    figure, ((left, right),) = panels(1, 2)
+    ell, widths = (bands.ell_min + bands.ell_max) / 2, (bands.ell_max - bands.ell_min + 1) / 2
+    left.stairs(
+        bands.ee_theory, [*(ell - widths), (ell + widths).max()], baseline=None, color="black", label="theory"
+    )
+    right.axhline(0, color="black", lw=0.8)
+    for axis, name in ((left, "ee"), (right, "eb")):
+        axis.errorbar(ell, bands[name], bands[f"{name}_sigma"], widths, ms=4, label="measured", **marked(0))
+        axis.set(xlabel=ELL, ylabel=CL.replace("BB", name.upper()))
+        axis.ticklabel_format(axis="y", scilimits=(0, 0), useMathText=True)
+    legend(figure, left)
     return figure
 
 

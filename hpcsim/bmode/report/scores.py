@@ -42,6 +42,11 @@ def score_bands(bandpowers: np.ndarray, sigma: np.ndarray, truth: np.ndarray) ->
     return {"bias_sigma": float(bias.mean()), "bias_sigma_max": float(bias.max())}
 
 
+def is_detected(read: Callable[[str], np.ndarray]) -> np.ndarray:
+    """A model that does not fit a sky claims no detection in it."""
+    return (read("detected") > 0) & (read("p_value") >= POOR_FIT)
+
+
 def score_fits(read: Callable[[str], np.ndarray], r: float, lensing: float | None) -> dict[str, float]:
     """From what is stored of each sky's posteriors. `lensing` is None for a spectrum that is not the theory's."""
     free, fixed, amplitude = (by_limit(read(name)) for name in ("r", "r_fixed_lensing", "lensing"))
@@ -56,6 +61,6 @@ def score_fits(read: Callable[[str], np.ndarray], r: float, lensing: float | Non
         if r > 0:
             scores["r_coverage95"] = is_covered((free["lo95"], free["hi95"]), r).mean()
         else:
-            scores["r_false_detection"] = read("detected").mean()
+            scores["r_false_detection"] = is_detected(read).mean()
     scores["poor_fit"] = np.mean(read("p_value") < POOR_FIT)
     return {name: float(value) for name, value in scores.items()}

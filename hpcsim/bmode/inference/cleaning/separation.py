@@ -73,7 +73,7 @@ class Separated(NamedTuple):
 class Findings(NamedTuple):
     """What the network is not told, for each sky."""
 
-    angle_deg: np.ndarray  # the common error of the polarization angles
+    angle_deg: np.ndarray  # (sky, estimate and its error): the common error of the polarization angles
     checks: np.ndarray  # packed
 
 
@@ -231,5 +231,7 @@ class Separator:
         fitted = np.linalg.solve(gram, high @ target).mT
         rest = b - (fitted @ design)[:, 0]
         error = np.sqrt(rest[:, low:] ** 2 @ self._focus**2 / self.modes)[:, None, None]
-        templates = np.linalg.solve(np.linalg.cholesky(gram), design[..., : self._dense]) * error
-        return rest, fitted[:, 0, :-1], templates, np.degrees(np.arctan(fitted[:, 0, -1])) / 2
+        factor = np.linalg.cholesky(gram)
+        templates = np.linalg.solve(factor, design[..., : self._dense]) * error
+        leak = np.column_stack([np.arctan(fitted[:, 0, -1]), error[:, 0, 0] / factor[:, -1, -1]])
+        return rest, fitted[:, 0, :-1], templates, np.degrees(leak) / 2
