@@ -140,3 +140,14 @@ def test_a_row_in_doubt_is_named(tmp_path, text, message):
         table = table_of(tmp_path, text, expect=["f"])
         table.numbers(table.find("f"))
         table.numbers(table.find("b"))
+
+
+@pytest.mark.parametrize("title", ["", "Low band\n", "# "])
+def test_columns_may_be_headed_by_numbers(tmp_path, title):
+    table = table_of(tmp_path, f"{title}f [MHz],57000.5,57001.5\n50,--,--\n51,2,3\n52,4,5\n")
+    assert table.columns == ["f [MHz]", "57000.5", "57001.5"]
+    np.testing.assert_array_equal(table.numbers(2), [np.nan, 3, 5])
+
+
+def test_a_seasons_stack_is_not_too_large(tmp_path):
+    assert len(table_of(tmp_path, "f,notes\n" + f"50,{'x' * 1000}\n" * 17_000).rows) == 17_000

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from statistics import multimode
 
@@ -24,6 +24,7 @@ _QUOTED = re.compile(r'(?<![^,;\t| \n])"(?!\n)(?:[^"]|"")*+(?<![,;\t|])"(?![^,;\
 _WORD = re.compile(r'"[^"]*"|[-+.,\d]+(?=\s)|(?:\w: )?\S+(?: +[\[(][^\])]*[\])])?')  # with "a:" and "[K]"
 _UNIT = re.compile(r"[\[(](?![-+]?[\d.,]{2}).*[\])]|[kMG]?Hz|([mµu]?K)?[ .*-]?(arcmin)?|dB")
 _NAME = re.compile(r"(?i)(?!(nan|na|n/a|null|none|inf|true|false)$)[^\W\d]")
+_MAP_FILE = re.compile(r"(?i)\.(fits?|gz)$")
 _MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none", "--"}
 _TOTALS = {"total", "totals", "grandtotal", "sum"}
 _TYPESET = str.maketrans("\u2212\u00a0\u202f\u2019\uff0eDd", "-  '.ee")
@@ -113,9 +114,7 @@ class TextTable:
                 values.append(found.get(mark, min(either)) if found else words[cell.casefold()])
                 continue
             else:
-                problem = (
-                    f"is {'too large' if found else 'not'} a number. Correct it, or leave the cell empty"
-                )
+                problem = f"is {'too large' if found else 'not'} a number. Correct it, or leave it empty"
             name = repr(self.columns[column]) if self.columns else column + 1
             raise UserError(f"{self.path}, line {line}, column {name}: {cell[:40]!r} {problem}.")
         return np.array(values)
@@ -128,6 +127,8 @@ def _lines(path: Path) -> dict[int, str]:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is too large: a text table may be {MAX_BYTES >> 20} MB at most. Split it")
     text = path.read_text(encoding="utf-8").replace("\ufeff", "")
+    if "\0" in text:
+        raise ValueError("it is not a text table. Save it as UTF-8 CSV")
     if '"' in text:
         text = re.sub(rf"(?m)^[#%!].*|{_QUOTED.pattern}", lambda cell: cell[0].replace("\n", "\r"), text)
     lines = text.split("\n")
@@ -138,11 +139,9 @@ def _lines(path: Path) -> dict[int, str]:
 def _separator(lines: list[str]) -> str:
     """The first that most lines hold. A space stands for any run of white space."""
     lines = [_QUOTED.sub("x", _REMARK.sub("", line)) for line in lines if not line.strip().isalpha()]
-    spaced = [len(words := line.split()) > 1 and all(map(_readings, words)) for line in lines]
+    spaced = {line for line in lines if len(words := line.split()) > 1 and all(map(_readings, words))}
     for separator in "\t;,|":
-        held = [
-            separator in line and not (separator == "," and s) for line, s in zip(lines, spaced, strict=True)
-        ]
+        held = [separator in line and not (separator == "," and line in spaced) for line in lines]
         if 2 * sum(held) > len(held) or held[-2:] == [True, True]:
             return separator
     return " "
@@ -150,9 +149,8 @@ def _separator(lines: list[str]) -> str:
 
 def _cells(line: str, separator: str, width: int = 0) -> list[str]:
     """Without a closing remark, unless that holds some of the `width` cells."""
-    if "#" in line and (cut := _REMARK.sub("", line)).count(separator) >= min(
-        width - 1, line.count(separator)
-    ):
+    cut = _REMARK.sub("", line) if "#" in line else line
+    if separator == " " or cut.count(separator) >= min(width - 1, line.count(separator)):
         line = cut
     if separator == " ":
         line, separator = "\t".join(_WORD.findall(line)), "\t"
@@ -166,9 +164,7 @@ def _filled(row: list[str]) -> int:
 
 def _data_in(row: list[str]) -> frozenset[int]:
     """The places of numbers and files."""
-    return frozenset(
-        i for i, cell in enumerate(row) if _readings(cell) or re.search(r"(?i)\.(fits?|gz)$", cell)
-    )
+    return frozenset(i for i, cell in enumerate(row) if _readings(cell) or _MAP_FILE.search(cell))
 
 
 def _take_header(rows: Rows, expected: set[str]) -> list[str]:
@@ -176,9 +172,7 @@ def _take_header(rows: Rows, expected: set[str]) -> list[str]:
     top = dict(islice(rows.items(), _SAMPLE))
     data = {line: _data_in(row) for line, row in top.items()}
     names = {n: {i for i, cell in enumerate(row) if _NAME.match(cell)} - data[n] for n, row in top.items()}
-    usual = max(
-        multimode(data[n] for n in top if data[n] and _filled(top[n]) > 1), key=len, default=frozenset()
-    )
+    usual = max(multimode(data[n] for n in top if data[n] and _filled(top[n]) > 1) or [frozenset()], key=len)
     like = [n for n in top if 2 * len(data[n] & usual) > len(usual) and not names[n] & usual] or [*top][1:]
     first, width = min(like, default=max(top) + 1), min(multimode(_filled(top[n]) for n in like), default=0)
     full = [n for n in top if n < first and _filled(top[n]) >= max(width, 2)]
@@ -186,19 +180,12 @@ def _take_header(rows: Rows, expected: set[str]) -> list[str]:
     above = [n for n in reversed(full) if names[n] and not all(map(_UNIT.fullmatch, top[n]))]
     start = min(named or above, key=lambda n: (len(data[n]), -_filled(top[n]) * bool(named)), default=0)
     if usual and first < start:
-        raise ValueError(
-            f"line {first} looks like data, but the header is below it. Move it, or start it with #"
-        )
+        raise ValueError(f"line {first} looks like data, but is above the header. Move it, or add a #")
     header, body = top.get(start, []), start or min([*full, first])
     for line in [n for n, row in rows.items() if n < body or row == header]:
         del rows[line]
-    units = rows.get(line := next(iter(rows), 0), [])
-    if (
-        header
-        and line < first
-        and _filled(units) > min(usual, default=0)
-        and all(map(_UNIT.fullmatch, units))
-    ):
+    units = rows.get(line := next(iter(rows), 0), []) * bool(header)
+    if line < first and _filled(units) > min(usual, default=0) and all(map(_UNIT.fullmatch, units)):
         for index, unit in enumerate(unit.strip("[]()-") for unit in rows.pop(line)[: len(header)]):
             if unit and not header[index].lower().endswith("_" + unit.lower().replace(" ", "_")):
                 header[index] += f" [{unit}]"
@@ -208,21 +195,12 @@ def _take_header(rows: Rows, expected: set[str]) -> list[str]:
 def _is_footer(header: list[str], rows: Rows) -> bool:
     """Whether the last row is closing words, or totals. That word alone may be a note or a channel's name."""
     first, last = next(iter(rows.values())), next(reversed(rows.values()))
-    if _filled(first) > 1 == _filled(last):
-        return not _data_in(last) and not re.match(
-            r"[-+.\d]+[^\w ]", last[0]
-        )  # else a row that was cut short
+    if _filled(first) > 1 == _filled(last):  # unless it is a row that was cut short
+        return not _data_in(last) and not re.match(r"[-+.\d]+[^\w ]", last[0])
     places = {plain(name) for cell, name in zip(last, header or last, strict=False) if plain(cell) in _TOTALS}
-    if not places or len(rows) < 2:
-        return False
-    columns = (
-        list(map(_readings, cells))
-        for cells in zip(*(row + [""] * len(first) for row in rows.values()), strict=False)
-    )
-    numeric = [(own, above) for *above, own in columns if all(above)]
-    sums = [
-        any(np.isclose(own[m], sum(r.get(m, 0) for r in above), 0.01) for m in own) for own, above in numeric
-    ]
+    columns = zip_longest(*rows.values(), fillvalue="") if places and len(rows) > 1 else ()
+    numeric = [(own, above) for *above, own in (map(_readings, cells) for cells in columns) if all(above)]
+    sums = [any(np.isclose(own[m], sum(r.get(m, 0) for r in up), 0.01) for m in own) for own, up in numeric]
     # A row without the first number, or without half of them, is no channel: a combined depth, for example.
     if numeric and (all(sums) or not numeric[0][0] or 2 * sum(not own for own, _ in numeric) >= len(numeric)):
         return True
@@ -234,11 +212,7 @@ def _is_footer(header: list[str], rows: Rows) -> bool:
 def _table(lines: dict[int, str], expected: set[str]) -> tuple[list[str], Rows]:
     comments = {line: lines.pop(line) for line in list(lines) if _COMMENT.match(lines[line])}
     separator = _separator(last := list(lines.values())[-_SAMPLE:])
-    width = (
-        0
-        if separator == " "
-        else max(multimode(_filled(_cells(text, separator)) for text in last), default=0)
-    )
+    width = max(multimode(_filled(_cells(text, separator)) for text in last), default=0)
     rows = {n: row for n, text in lines.items() if "".join(row := _cells(text, separator, width)).strip("- ")}
     header = _take_header(rows, expected) if rows else []
     while rows and _is_footer(header, rows):
@@ -246,17 +220,15 @@ def _table(lines: dict[int, str], expected: set[str]) -> tuple[list[str], Rows]:
     if not rows:
         raise ValueError("there are no rows of data. Give a table with one row a line")
     width, start = len(header) or max(multimode(map(_filled, rows.values()))), min(rows)
+    if width * len(rows) > MAX_BYTES:
+        raise ValueError(f"most of its rows lack most of its {width} columns. Give every row the same cells")
     # numpy.savetxt and its like write the header as the last comment above the data.
     for text in [_COMMENT.sub("", text, count=1) for line, text in comments.items() if line < start][-1:]:
-        options = (_cells(text, own) for own in (separator, " ", ","))
-        header = header or next(
-            (row[:width] for row in options if _filled(row) == width and 0 not in _data_in(row)), []
-        )
+        options = [row[:width] for own in (separator, " ", ",") if _filled(row := _cells(text, own)) == width]
+        header = header or next((row for row in options if 0 not in _data_in(row)), [])
     for line, text in comments.items():
         if re.match(rf"#\d+[{separator}]", text) and not any(_readings(row[0]) for row in rows.values()):
-            raise ValueError(
-                f"line {line} could hold a name or a comment. Quote the name, or put a space after #"
-            )
+            raise ValueError(f"line {line} could hold a name or a comment. Quote it, or put a space after #")
     for line, row in rows.items():
         # Only a table of text may leave out its last cells: in others a lost cell shifts numbers unseen.
         if _filled(row) > width or (len(row) < width and (separator == " " or _readings(row[0]))):
