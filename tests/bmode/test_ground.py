@@ -153,7 +153,9 @@ def saved(
     (folder / "band.txt").write_text(band)
     (folder / "beam.txt").write_text(beam)
     header = "frequency_ghz,fwhm_arcmin,depth_p_uk_arcmin,Bandpass File,bandpass_convention,beam_file"
-    (folder / "t.csv").write_text(f"{header}\n30,30,9,,,\n100,9,3,band.txt,{convention},beam.txt\n200,5,5,,,")
+    (folder / "t.csv").write_text(
+        f"{header}\n30,30,9,,,\n100,68,3,band.txt,{convention},beam.txt\n200,5,5,,,"
+    )
     return folder / "t.csv"
 
 
@@ -164,11 +166,10 @@ def test_a_curves_columns_are_found_by_name(tmp_path):
 
 
 def test_a_bands_convention_is_applied(tmp_path):
-    """By the trapezoid rule, a response that is flat to temperature has the mean frequency of its samples."""
     flat, rising = (read_instrument(saved(tmp_path, convention=word)).band(1) for word in ("RJ", "Radiance"))
-    assert np.average(flat[0], weights=flat[1]) == pytest.approx(100)
+    assert np.average(flat[0], weights=flat[1]) == pytest.approx(100, rel=1e-3)
     assert np.average(rising[0], weights=rising[1]) == pytest.approx(
-        np.average([90, 100, 110], weights=[8100, 20000, 12100])
+        (110**4 - 90**4) / 4 / ((110**3 - 90**3) / 3), rel=1e-3
     )
 
 
@@ -180,7 +181,7 @@ def test_a_bands_convention_is_applied(tmp_path):
         ({"band": "90 1 0.1\n110 1 0.1"}, "has 3 columns"),
         ({"convention": "power"}, "Use radiance or RJ"),
         ({"beam": "0 12\n100 9"}, "near 1 at ell = 2"),
-        ({"beam": "0 1\n40 0.9"}, "not positive all the way to ell = 47"),
+        ({"beam": "0 1\n40 0.94"}, "not positive all the way to ell = 47"),
     ],
 )
 def test_a_curve_that_cannot_be_right_is_refused(tmp_path, fault, message):
@@ -211,7 +212,7 @@ def test_so_has_its_published_channels_and_sees_a_tenth_of_the_sky_without_a_hit
 def test_each_channel_may_have_its_own_hits(data, tmp_path):
     height = hp.pix2vec(64, np.arange(12 * 64**2))[2]
     for name, hits in {"even": 0 * height + 7, "tilted": 1 + 0.8 * height}.items():
-        hp.write_map(tmp_path / name, hits)
+        hp.write_map(tmp_path / name, hits, column_names=["HITS"])
     sets = [f"noise.hits={{all='{tmp_path}/even', 145='{tmp_path}/tilted'}}"]
     observatory = new_run("bmode-quick", tmp_path / "run", sets).study.observatory
     white = np.random.default_rng(0).standard_normal((2, 20, count_modes(64))) / per_mode(observatory.beams)

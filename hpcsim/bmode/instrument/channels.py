@@ -28,6 +28,7 @@ class Instrument:
     alpha_knee: np.ndarray  # positive
     # Measured ones. "band LABEL" is (GHz and the response to radiance, sample), and "beam LABEL" is from ell = 0.
     curves: Mapping[str, np.ndarray] = field(default_factory=dict)
+    interpolated: tuple[str, ...] = ()  # the labels of bands that have more samples than their files
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -38,7 +39,8 @@ class Instrument:
 
     def select(self, channels: list[int]) -> Instrument:
         labels, rows = [self.labels[channel] for channel in channels], self.rows()
-        return Instrument.from_rows({label: rows[label] for label in labels}, self.curves)
+        chosen = Instrument.from_rows({label: rows[label] for label in labels}, self.curves)
+        return replace(chosen, interpolated=tuple(label for label in self.interpolated if label in labels))
 
     def without_bands(self) -> Instrument:
         """But for measured ones."""

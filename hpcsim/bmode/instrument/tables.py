@@ -1,15 +1,16 @@
 """Instruments from tables: the built-in ones and users', with the files of measured bands and beams."""
 
 import csv
-import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from hpcsim.bmode.instrument.channels import Instrument
+from hpcsim.bmode.instrument.curves import read_band, read_beam
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.text.tables import FREE_TEXT, TextTable, plain, read_table
+from hpcsim.engine.text.tables import TextTable, read_table
 
 MISSIONS = ("echo", "litebird", "pico", "so-sat")
 FIELDS = {
@@ -29,9 +30,6 @@ _COLUMNS = {
     "bandpass_convention": (),
     "beam_file": (),
 }
-_TO_RADIANCE = {"": 0, "radiance": 0, "rj": -2}  # the power of frequency that turns a response into one to it
-_AXES = r"(freq|frequency|nu|f)?(ghz)?(?<=.)|ell|l|multipole"
-_OFF_CENTRE = 0.25  # how far a band may lie from its channel's frequency
 
 
 def _column(table: TextTable, name: str, *, limits: tuple[float, float]) -> np.ndarray:
@@ -60,53 +58,11 @@ def named_files(path: Path) -> list[str]:
     return sorted({*_cells(table, "bandpass_file"), *_cells(table, "beam_file")} - {""})
 
 
-def _curve(path: Path, content: str) -> np.ndarray:
-    """(2, sample), sorted by the column that is named as the axis, or else by the first."""
-    table = read_table(path)
-    names = [plain(name) for name in table.columns or [""] * table.width]
-    columns = [index for index, name in enumerate(names) if name not in FREE_TEXT]
-    if len(columns) != 2:
-        raise UserError(f"{path} has {len(columns)} columns. Give two: {content}.")
-    columns.sort(key=lambda index: not re.fullmatch(_AXES, names[index]))
-    curve = np.array([table.numbers(index) for index in columns])
-    if len(blank := np.flatnonzero(np.isnan(curve).any(axis=0))):
-        raise UserError(f"{path}, line {table.lines[blank[0]]}: a value is missing. Give {content}.")
-    if len(curve[0]) < 2 or len(set(curve[0])) < len(curve[0]):
-        raise UserError(f"{path} has a single row, or repeats a value in its first column. Give {content}.")
-    return curve[:, np.argsort(curve[0])]
+def _with_curves(
+    table: TextTable, channels: Instrument, files: Mapping[str, Path], *, as_sampled: bool
+) -> Instrument:
+    """`channels` are in the table's order."""
 
-
-def _band(path: Path, convention: str, centre: float) -> np.ndarray:
-    ghz, response = _curve(path, "GHz and the response")
-    if plain(convention) not in _TO_RADIANCE:
-        raise UserError(f"bandpass_convention = {convention!r} for {path} is unknown. Use radiance or RJ.")
-    if response.max() <= 0 or response.min() < -0.2 * response.max():
-        raise UserError(
-            f"{path} runs from {response.min():g} to {response.max():g}. Give a linear response, not dB."
-        )
-    mean = np.trapezoid(ghz * response, ghz) / np.trapezoid(response, ghz)
-    if abs(mean / centre - 1) > _OFF_CENTRE:
-        raise UserError(
-            f"{path} is centred on {mean:.4g}, and its channel on {centre:g} GHz. Give its band in GHz."
-        )
-    ghz, response = ghz[ghz > 0], response[ghz > 0]
-    return np.array([ghz, response * ghz ** _TO_RADIANCE[plain(convention)]])
-
-
-def _beam(path: Path) -> np.ndarray:
-    from scipy.interpolate import CubicSpline
-
-    ell, beam = _curve(path, "ell and B_ell")
-    known = (ell >= 2) | (beam > 0)  # a polarized beam may start with zeros
-    ell, beam = ell[known], beam[known]
-    if len(ell) < 2 or not 0 <= ell[0] <= 2 or ell[-1] > 1e5 or abs(beam[0] - 1) > 0.05:
-        raise UserError(f"{path} does not start with a B_ell near 1 at ell = 2 or below. Give ell and B_ell.")
-    return CubicSpline(ell, beam)(np.arange(int(ell[-1]) + 1))
-
-
-def _curves(
-    table: TextTable, labels: list[str], ghz: np.ndarray, files: Mapping[str, Path]
-) -> dict[str, np.ndarray]:
     def place(name: str, line: int) -> Path:
         if not (path := files.get(name, table.path.parent / Path(name).expanduser())).is_file():
             raise UserError(
@@ -114,21 +70,33 @@ def _curves(
             )
         return path
 
-    curves, columns = (
-        {},
-        (_cells(table, name) for name in ("bandpass_file", "bandpass_convention", "beam_file")),
-    )
-    for line, label, centre, band, convention, beam in zip(table.lines, labels, ghz, *columns, strict=True):
+    curves, interpolated = {}, []
+    cells = (_cells(table, name) for name in ("bandpass_file", "bandpass_convention", "beam_file"))
+    for row, (line, label, band, convention, beam) in enumerate(
+        zip(table.lines, channels.labels, *cells, strict=True)
+    ):
         if band:
-            curves[f"band {label}"] = _band(place(band, line), convention, centre)
+            path, centre = place(band, line), channels.frequency_ghz[row]
+            curves[f"band {label}"], is_interpolated = read_band(
+                path, convention, centre, as_sampled=as_sampled
+            )
+            interpolated += [label] * is_interpolated
         if beam:
-            curves[f"beam {label}"] = _beam(place(beam, line))
-    return curves
+            curves[f"beam {label}"] = read_beam(
+                place(beam, line), 0 if as_sampled else channels.fwhm_arcmin[row]
+            )
+    return replace(Instrument.from_rows(channels.rows(), curves), interpolated=tuple(sorted(interpolated)))
 
 
-def read_instrument(path: Path, files: Mapping[str, Path] | None = None) -> Instrument:
-    """docs/own-data.md has the columns. `files` are copies of those that the table names, to read in their place."""
-    return _instrument(_table(path), files or {})
+def read_instrument(
+    path: Path, files: Mapping[str, Path] | None = None, *, as_sampled: bool = False
+) -> Instrument:
+    """docs/own-data.md has the columns. `files` are copies of those that the table names, to read in their place.
+
+    `as_sampled` is for stored runs that were made with their bands and beams just as the files have them.
+    """
+    table = _table(path)
+    return _with_curves(table, _channels(table), files or {}, as_sampled=as_sampled)
 
 
 def unused_columns(path: Path) -> list[str]:
@@ -157,7 +125,7 @@ def _bandwidths_agree(table: TextTable) -> bool:
     return not (difference > 0.01).any()
 
 
-def _instrument(table: TextTable, files: Mapping[str, Path]) -> Instrument:
+def _channels(table: TextTable) -> Instrument:
     path = table.path
     ghz = _column(table, "frequency_ghz", limits=(1, 1200))
     fwhm = _column(table, "fwhm_arcmin", limits=(0, 300))
@@ -188,12 +156,13 @@ def _instrument(table: TextTable, files: Mapping[str, Path]) -> Instrument:
             )
     if not MIN_CHANNELS <= len(labels) <= MAX_CHANNELS:
         raise UserError(f"{path} has {len(labels)} channels. It needs {MIN_CHANNELS} to {MAX_CHANNELS}.")
-    rows = Instrument(tuple(labels), ghz, fwhm, depth, bandwidth, knee, slope).rows()
-    return Instrument.from_rows(rows, _curves(table, labels, ghz, files))
+    return Instrument(tuple(labels), ghz, fwhm, depth, bandwidth, knee, slope)
 
 
 def mission(name: str) -> Instrument:
     """Every MPI rank reads one, so these clean files, a comment and then a header, do without pandas."""
     path = Path(__file__).parents[1] / "missions" / f"{name.lower()}.csv"
     columns, *rows = csv.reader(path.read_text(encoding="utf-8").splitlines()[1:])
-    return _instrument(TextTable(path, columns, rows, list(range(3, 3 + len(rows)))), {})
+    return Instrument.from_rows(
+        _channels(TextTable(path, columns, rows, list(range(3, 3 + len(rows))))).rows()
+    )

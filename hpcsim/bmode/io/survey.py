@@ -1,6 +1,7 @@
 """A survey from a user's masks, hit maps and observed maps, in any frame and at any resolution."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,8 +14,20 @@ from hpcsim.bmode.sky.footprint import HITS_NSIDE, LEAST_HITS, NSIDE, at_nside, 
 from hpcsim.bmode.transforms import directions
 from hpcsim.engine.errors import UserError
 
-_POWERS = {r"VAR|COV": -1, r"RMS|SIGMA|STD|DEPTH": -2}  # from what a column's name says it holds, to hits
-_WEIGHTS = r"INV|IVAR|HIT|OBS|WEIGHT"
+# The power that turns a map into hits, by its column's unit or by a whole name that can mean nothing else.
+_KELVIN = r"(n|u|mu|micro|m)?k(cmb|rj)?(arcmin|amin|rad)?"
+_UNITS = {
+    rf"hits?|counts?|s|1/{_KELVIN}2|{_KELVIN}-2(arcmin-2)?": 1,
+    rf"{_KELVIN}2(arcmin2|sr)?": -1,
+    _KELVIN: -2,
+}
+_NAMES = {
+    r"N_?OBS|(N_?)?HITS?|IVAR|INV_?(VAR|COV)": 1,
+    r"VAR(IANCE)?|(II|QQ|UU)_?(VAR|COV)": -1,
+    r"RMS|SIGMA|STD": -2,
+}
+_QUANTITIES = {1: "hits", -1: "a variance", -2: "an rms"}
+_TAPER = 0.1  # at a survey's edge, hits are less than this of their median, and a noise level never is
 
 
 def shrunk(kept: np.ndarray) -> np.ndarray:
@@ -49,24 +62,28 @@ def _open(path: Path, key: str, frame: str | None) -> tuple[MapFile, str, str]:
     return file, ordering, str(frames.pop()) if frames else "G"
 
 
-def _one_map(file: MapFile, ordering: str, key: str, column: str | None) -> tuple[np.ndarray, str]:
-    """With zero where it is UNSEEN, and its column's name."""
+def _columns(file: MapFile, key: str, column: str | None) -> list[int]:
     if column and column.upper() not in file.names:
         raise UserError(f"{key}.column = {column!r}, but {file.path} has only {', '.join(file.names)}.")
-    columns = [file.names.index(column.upper())] if column else file.map_columns
+    return [file.names.index(column.upper())] if column else file.map_columns
+
+
+def _one_map(file: MapFile, ordering: str, key: str, column: str | None) -> np.ndarray:
+    """With zero where it is UNSEEN."""
+    columns = _columns(file, key, column)
     maps = (np.where(abs(m) < -0.99 * hp.UNSEEN, m, 0) for c in columns for m in file.read([c], ordering))
     values = next(maps)
     if any(not np.array_equal(other, values) for other in maps):
         raise UserError(
             f"{file.path} holds several maps. Set {key}.column to one of {', '.join(file.names)}."
         )
-    return values, file.names[columns[0]]
+    return values
 
 
 def read_mask(path: Path, column: str | None = None, frame: str | None = None) -> tuple[np.ndarray, str]:
     """Values from 0 to 1, and their frame."""
     file, ordering, frame = _open(path, "mask", frame)
-    values = _one_map(file, ordering, "mask", column)[0]
+    values = _one_map(file, ordering, "mask", column)
     if values.min() < -1e-6 or values.max() > 1 + 1e-6:
         raise UserError(f"{path} runs from {values.min():g} to {values.max():g}. A mask runs from 0 to 1.")
     return values, frame
@@ -83,23 +100,71 @@ def kept_by_map(path: Path, frame: str | None) -> np.ndarray:
     return _galactic(~unobserved(file.read(file.stokes_columns(), ordering)), frame)
 
 
+def _tapers(values: np.ndarray) -> bool:
+    seen = values > 0
+    rim = seen & ~shrunk(seen)
+    return bool(rim.any() and np.median(values[rim]) < _TAPER * np.median(values[seen]))
+
+
+def power_to_hits(path: Path, column: str | None, stated: int | None) -> int:
+    """1 for hits, -1 for a variance and -2 for an rms. The job's keys, or else the name, must agree with the unit.
+
+    With none of them it must fall to nothing at the survey's edge, as only hits do.
+    """
+    file, ordering, _ = _open(path, "noise", None)
+    index = _columns(file, "noise", column)[0]
+    name, unit = file.names[index], file.units[index] or file.text("BUNIT") or ""
+    spelt = unicodedata.normalize("NFKC", unit).lower().translate(str.maketrans("\u03bc\u2212", "u-"))
+    spelt = re.sub(r"[^\w/-]|_|-(?=[a-z])", "", spelt)
+    by_unit = [power for form, power in _UNITS.items() if re.fullmatch(form, spelt)]
+    by_name = [power for form, power in _NAMES.items() if re.fullmatch(form, name)]
+    if len(found := {*by_unit, *([stated] if stated else by_name)}) > 1:
+        raise UserError(
+            f"{path} has {name} in {unit}, which is {_QUANTITIES[by_unit[0]]}, but "
+            f"{'the job' if stated else 'that name'} says {_QUANTITIES[stated or by_name[0]]}. Mend the header, "
+            "or set noise.is_variance or noise.is_rms to agree with it."
+        )
+    if stated or found == {1}:
+        return found.pop()
+    values = _one_map(file, ordering, "noise", column)
+    if len(np.unique(values[values > 0])) <= 1 or _tapers(values) != bool(found):
+        return min(found, default=1)
+    raise UserError(
+        f"{path} leaves in doubt what its column {name} holds. Set noise.is_variance to false for hits or inverse "
+        "variances, or to true for variances; or set noise.is_rms to true."
+    )
+
+
+def power_of_format_2(path: Path, column: str | None) -> int:
+    """What runs that record no power were made with."""
+    file = MapFile.open(path)
+    name = file.names[_columns(file, "noise", column)[0]]
+    if re.search("INV|IVAR|HIT|OBS|WEIGHT", name):
+        return 1
+    return -1 if re.search("VAR|COV", name) else -2 if re.search("RMS|SIGMA|STD|DEPTH", name) else 1
+
+
 def read_hits(
-    path: Path, column: str | None, frame: str | None, *, is_variance: bool | None, sky_fraction: float | None
+    path: Path,
+    column: str | None,
+    frame: str | None,
+    *,
+    is_variance: bool | None = None,
+    sky_fraction: float | None,
+    power: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The pixels with enough hits, and the hits as `Survey` has them.
 
-    Spread evenly over `sky_fraction`, or else over the observed sky, they would be 1.
+    Spread evenly over `sky_fraction`, or else over the observed sky, they would be 1. A `power` is taken
+    unchecked, in place of `power_to_hits`.
     """
     from scipy.spatial import KDTree
 
     file, ordering, frame = _open(path, "noise", frame)
-    values, name = _one_map(file, ordering, "noise", column)
+    values = _one_map(file, ordering, "noise", column)
     if values.min() < 0 or not values.any():
         raise UserError(f"{path} runs from {values.min():g} to {values.max():g}. Give hits or variances.")
-    named = [
-        power for words, power in _POWERS.items() if re.search(words, name) and not re.search(_WEIGHTS, name)
-    ]
-    power = {True: -1, False: 1, None: named[0] if named else 1}[is_variance]
+    power = power or power_to_hits(path, column, {True: -1, False: 1, None: None}[is_variance])
     hits = np.power(values, float(power), out=np.zeros_like(values), where=values > 0)
     hits *= (sky_fraction or np.mean(hits > 0)) / hits.mean()
     # The median of the weight, since a few very deep pixels would set its mean.

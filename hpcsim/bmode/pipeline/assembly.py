@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hpcsim.bmode.harmonics import Modes, count_modes
-from hpcsim.bmode.instrument import Instrument, mission, read_instrument
+from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.instrument.tables import MIN_CHANNELS, unused_columns
 from hpcsim.bmode.pipeline.settings import BModeJob
 from hpcsim.bmode.pipeline.surveys import cut_sky, first_mask
@@ -36,11 +36,7 @@ def _instrument(job: BModeJob) -> Instrument:
     settings = job.instrument
     if settings.stored:
         return Instrument.from_rows(settings.stored)
-    table = (
-        read_instrument(settings.file.path, settings.named_paths)
-        if settings.file
-        else mission(settings.name or "echo")
-    )
+    table = settings.read()
     if unknown := [label for label in settings.drop if label not in table.labels]:
         raise UserError(f"instrument.drop names {unknown[0]!r}. The channels are: {', '.join(table.labels)}.")
     table = table.select([index for index, label in enumerate(table.labels) if label not in settings.drop])

@@ -1,11 +1,13 @@
 """The keys that describe an experiment: its channels, footprint and noise, and what is not known of them."""
 
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
+from hpcsim.bmode.instrument import Instrument, mission, read_instrument
 from hpcsim.bmode.instrument.tables import MISSIONS, named_files
 from hpcsim.bmode.pipeline.cases import Lower
 from hpcsim.bmode.sky.effects import Calibration
@@ -44,6 +46,18 @@ class InstrumentSettings(Settings):
     copies: dict[str, InputFile] = {}
     """Filled in by hpcsim: the run's copies of the bands and beams that the table names."""
     _stored: dict[str, list[float]] = PrivateAttr(default={})  # the channels that a stored run was made with
+    _is_as_sampled: bool = PrivateAttr(default=False)
+
+    def as_sampled(self) -> Self:
+        """For a stored run that was made with its bands and beams just as their files have them."""
+        settings = self.model_copy()
+        settings._is_as_sampled = True
+        return settings
+
+    def read(self) -> Instrument:
+        if self.file:
+            return read_instrument(self.file.path, self.named_paths, as_sampled=self._is_as_sampled)
+        return mission(self.name or "echo")
 
     def as_stored(self, channels: dict[str, list[float]]) -> Self:
         settings = self.model_copy()
@@ -96,6 +110,15 @@ class MaskSettings(Settings):
         return self
 
 
+@cache
+def _power(file: InputFile, column: str | None, stated: int | None, of_format_2: bool) -> int:
+    from hpcsim.bmode.io.survey import power_of_format_2, power_to_hits
+
+    if of_format_2:
+        return stated or power_of_format_2(file.path, column)
+    return power_to_hits(file.path, column, stated)
+
+
 class NoiseSettings(Settings):
     hits: Annotated[dict[str, InputFile], ByChannel] = {}
     """A map of hits or of variance, or a table of them by channel label. Only its pattern counts."""
@@ -104,12 +127,33 @@ class NoiseSettings(Settings):
     coordsys: Frame | None = None
     """The map's frame, if its header has none."""
     is_variance: bool | None = None
-    """Whether the map is a variance. By default, its column's name decides."""
+    """Whether the map is a variance, or else hits. Needed unless [the file says so](cut-skies.md#hits)."""
+    is_rms: bool = False
+    """Whether the map is the root of a variance, such as a depth."""
     sky_fraction: float | None = Field(default=None, gt=0, le=1)
     """The share of the sky to which the table's depths refer. By default, the observed sky, or 0.1 for `so-sat`."""
     splits: int = Field(default=1, ge=1, le=16)
     """The number of splits of each channel. With 2 or more, `robust` learns to measure the noise from their
     differences, and refuses fewer."""
+    _is_of_format_2: bool = PrivateAttr(default=False)
+
+    @model_validator(mode="after")
+    def _one_meaning(self) -> Self:
+        if self.is_variance and self.is_rms:
+            raise ValueError("set is_variance or is_rms, not both")
+        return self
+
+    def of_format_2(self) -> Self:
+        """For a stored run whose hit maps mean what format 2 took them for."""
+        settings = self.model_copy()
+        settings._is_of_format_2 = True
+        return settings
+
+    def powers(self, *, of_format_2: bool = False) -> dict[InputFile, int]:
+        """What turns each map into hits."""
+        stated = -2 if self.is_rms else {True: -1, False: 1, None: None}[self.is_variance]
+        is_old = of_format_2 or self._is_of_format_2
+        return {file: _power(file, self.column, stated, is_old) for file in self.hits.values()}
 
 
 class Errors(Settings):

@@ -6,6 +6,7 @@ from hpcsim.bmode.galaxy import FAMILY, FAMILY_VERSION
 from hpcsim.bmode.harmonics import count_modes
 from hpcsim.bmode.instrument.tables import FIELDS
 from hpcsim.bmode.pipeline.settings import BModeJob
+from hpcsim.bmode.pipeline.surveys import BANDS_RECORD, hits_settings
 from hpcsim.bmode.sky.footprint import FOOTPRINT_VERSION
 from hpcsim.bmode.sky.observatory import Observatory
 from hpcsim.bmode.sky.observe import BLOCK
@@ -115,6 +116,8 @@ def _simulation_settings(job: BModeJob, observatory: Observatory, sky_set: SkySe
     if observatory.instrument.curves:  # by their files, since another machine may round a curve differently
         files = [job.instrument.file, *job.instrument.copies.values()]
         settings["bands and beams"] = [file.checksum for file in files if file]
+    if interpolated := observatory.instrument.interpolated:
+        settings[BANDS_RECORD] = interpolated
     settings |= {"reach": observatory.reach} if job.is_cut else {}
     used = {*sky_set.terms, job.simulation.noise, *job.simulation.effects}
     parts = {name: part for name, part in job.parts.items() if name in used}
@@ -195,7 +198,8 @@ def coverage_settings(job: BModeJob) -> dict[str, Any]:
         {"footprint": FOOTPRINT_VERSION, "field": FIELDS.get(job.instrument.name or "")} if job.is_cut else {}
     )
     lmin = {"sky.lmin": job.sky.lmin} if job.sky.lmin else {}
-    return {"mask": recorded(job.mask), "noise": recorded(job.noise, without={"splits"})} | cut | lmin
+    noise = {"noise": recorded(job.noise, without={"splits"})} | hits_settings(job)
+    return {"mask": recorded(job.mask)} | noise | cut | lmin
 
 
 def reduced_group(job: BModeJob, observatory: Observatory, sky_set: SkySet) -> Group:

@@ -16,6 +16,7 @@ from hpcsim.bmode.pipeline.robust import METHOD, RobustStages
 from hpcsim.bmode.pipeline.settings import BModeJob
 from hpcsim.bmode.pipeline.stages import reduce_rows, simulate_rows
 from hpcsim.bmode.pipeline.stored import Skies
+from hpcsim.bmode.pipeline.surveys import as_recorded
 from hpcsim.bmode.sky.coverage import CutSky
 from hpcsim.bmode.sky.pysm import peak_bytes
 from hpcsim.engine.errors import UserError
@@ -51,7 +52,7 @@ class BModeStudy(Study):
             channels = {key.removeprefix(prefix): row for key, row in sims.items() if key.startswith(prefix)}
             job = job.model_copy(update={"instrument": job.instrument.as_stored(channels)})
         trained = record("models/robust")
-        return job.as_made(
+        return as_recorded(job, sims, record("reduced/train")).as_made(
             is_retired=bool(trained) and trained.get("method") != METHOD,
             has_first_mask=job.is_cut and bool(sims) and "reach" not in sims,
         )

@@ -1,5 +1,8 @@
 """From a job's mask and hits to what it covers of the sky."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from hpcsim.bmode.instrument import Instrument
@@ -20,6 +23,8 @@ from hpcsim.bmode.sky.footprint import (
 from hpcsim.engine.arrays import Arrays, cached
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import InputFile
+
+BANDS_RECORD, HITS_RECORD = "interpolated bands", "power from the noise maps to hits"
 
 
 def _hit_files(job: BModeJob, instrument: Instrument) -> list[InputFile]:
@@ -42,9 +47,11 @@ def _survey(job: BModeJob, hit_files: list[InputFile]) -> Survey:
     from hpcsim.bmode.io import survey
 
     mask, noise, field = job.mask, job.noise, FIELDS.get(job.instrument.name or "")
-    options = {"is_variance": noise.is_variance, "sky_fraction": noise.sky_fraction or (field and field[2])}
+    fraction, powers = noise.sky_fraction or (field[2] if field else None), noise.powers()
     read = {
-        file: survey.read_hits(file.path, noise.column, noise.coordsys, **options)  # type: ignore[arg-type]
+        file: survey.read_hits(
+            file.path, noise.column, noise.coordsys, sky_fraction=fraction, power=powers[file]
+        )
         for file in set(hit_files)
     }
     kept = [latitude_cut(mask.sky_fraction, NSIDE), *(own for own, _ in read.values())]
@@ -57,6 +64,22 @@ def _survey(job: BModeJob, hit_files: list[InputFile]) -> Survey:
     return Survey(np.all(kept, axis=0), np.array(hits))
 
 
+def hits_settings(job: BModeJob) -> dict[str, Any]:
+    """Format 2 recorded no meaning of a hit map, so one is recorded only where it would have taken another."""
+    powers = job.noise.powers()
+    is_new = powers != job.noise.powers(of_format_2=True)
+    return {HITS_RECORD: [powers[file] for _, file in sorted(job.noise.hits.items())]} if is_new else {}
+
+
+def as_recorded(job: BModeJob, sims: Mapping[str, Any], reduced: Mapping[str, Any]) -> BModeJob:
+    """A stored run's job, which reads its bands, beams and hit maps as its work was made with them."""
+    own: dict[str, Any] = (
+        {"instrument": job.instrument.as_sampled()} if sims and BANDS_RECORD not in sims else {}
+    )
+    own |= {"noise": job.noise.of_format_2()} if reduced and HITS_RECORD not in reduced else {}
+    return job.model_copy(update=own)
+
+
 def cut_sky(job: BModeJob, instrument: Instrument) -> CutSky:
     hit_files = _hit_files(job, instrument)
 
@@ -67,6 +90,7 @@ def cut_sky(job: BModeJob, instrument: Instrument) -> CutSky:
         mode="json", include={"mask", "noise"}, exclude={"noise": {"splits"}}, context="content"
     )
     rest = [FOOTPRINT_VERSION, job.instrument.name, instrument.labels, job.sky.lmin, job.sky.lmax]
+    rest += job.noise.powers().values()
     return CutSky.from_arrays(cached("footprint", [key, rest], compute))
 
 
