@@ -39,11 +39,11 @@ def e_modes(bands: pd.DataFrame) -> Figure:
     left.stairs(
         bands.ee_theory, [*(ell - widths), (ell + widths).max()], baseline=None, color="black", label="theory"
     )
-    right.axhline(0, color="black", lw=0.8)
     for axis, name in ((left, "ee"), (right, "eb")):
         axis.errorbar(ell, bands[name], bands[f"{name}_sigma"], widths, ms=4, label="measured", **marked(0))
         axis.set(xlabel=ELL, ylabel=CL.replace("BB", name.upper()))
         axis.ticklabel_format(axis="y", scilimits=(0, 0), useMathText=True)
+    right.axhline(0, color="black", lw=0.8)
     legend(figure, left)
     return figure
 
