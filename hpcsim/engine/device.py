@@ -6,7 +6,7 @@ the same sky on both.
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 Array = Any  # of numpy, or of torch on any device
 
 # A rank's number on its own host. The last is of the launcher for one host.
-_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID", "PMI_RANK")
+LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID", "PMI_RANK")
 _chosen: list[str | None] = [None]
 
 
@@ -32,7 +32,7 @@ def count_gpus() -> int:
 
 def of_this_rank(*, may_share: bool = False) -> str | None:
     """The first ranks of a host take a GPU each, and the others keep to their cores, unless they `may_share`."""
-    rank = next((int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ), 0)
+    rank = next((int(os.environ[name]) for name in LOCAL_RANKS if name in os.environ), 0)
     gpus = count_gpus()
     return f"cuda:{rank % gpus}" if gpus and (may_share or rank < gpus) else None
 
@@ -43,10 +43,24 @@ def current() -> str | None:
 
 
 @contextmanager
+def _in_fixed_order() -> Iterator[None]:
+    """CUDA adds in any order in `index_add`, and in the gradient of `index_select`, unless it is told not to."""
+    import torch
+
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")  # of an operation that has no such form
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+@contextmanager
 def using(name: str | None) -> Iterator[None]:
     _chosen.append(name)
     try:
-        yield
+        with _in_fixed_order() if name and name.startswith("cuda") else nullcontext():
+            yield
     finally:
         _chosen.pop()
 

@@ -118,7 +118,8 @@ class Team:
                     f"Horovod sees {hvd.size()} of {size} ranks. Run hpcsim build-horovod --force."
                 )
             _keep_to_one_core(self.local_rank, hvd.local_size())
-            self._uses_nccl = hvd.nccl_built() and hvd.local_size() <= count_gpus()
+            able = hvd.nccl_built() and hvd.local_size() <= count_gpus()
+            self._uses_nccl = all(hvd.allgather_object(able))  # one sum cannot mix CPU and CUDA tensors
 
     def _sendable(self, tensor: torch.Tensor) -> torch.Tensor:
         """A build without NCCL rejects CUDA tensors, and NCCL rejects ranks that share a GPU."""

@@ -1,6 +1,7 @@
 """Starting a stage's ranks, listening to them, and ending them."""
 
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -16,11 +17,13 @@ from urllib.parse import quote
 
 import psutil
 
-from hpcsim.engine.device import count_gpus
+from hpcsim.engine.device import LOCAL_RANKS, count_gpus
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.runs.journal import Journal
 
 ERROR_MARK = "hpcsim error: "
+# Triton, which torch imports, lists what it leaked as each process ends. Only the log keeps that.
+_LEAK_REPORT = re.compile(r"nanobind|- leaked |- \.\.\. skipped remainder")
 _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMBA", "DUCC0", "NUMEXPR")
 # glibc would hand each batch's arrays back to the kernel, and page faults would cost more than the work.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
@@ -86,6 +89,8 @@ class Resources:
         environment["SLURM_EXPORT_ENV"] = "ALL"  # srun would inherit the NONE of sbatch --export=NONE
         if self.launcher is None:
             environment["UCX_TLS"] = "self,sm"  # shared memory, and no TCP port
+        for name in LOCAL_RANKS:  # sbatch exports SLURM_LOCALID=0, which every rank would take for its own
+            environment.pop(name, None)
         return environment
 
 
@@ -129,11 +134,13 @@ class Ranks:
 
     def _listen(self) -> None:
         assert self._process.stdout
-        for line in filter(None, map(str.rstrip, self._process.stdout)):
-            (self._journal.say if line.endswith("making it again.") else self._journal.log)(line)
-            self._tail.append(line)
-            if ERROR_MARK in line:
-                self._errors.append(line.partition(ERROR_MARK)[2])
+        with self._process.stdout as output:
+            for line in filter(None, map(str.rstrip, output)):
+                (self._journal.say if line.endswith("making it again.") else self._journal.log)(line)
+                if not _LEAK_REPORT.search(line):
+                    self._tail.append(line)
+                if ERROR_MARK in line:
+                    self._errors.append(line.partition(ERROR_MARK)[2])
 
     def wait(self, seconds: float) -> bool:
         """Whether the ranks are over, or one of them has failed."""
