@@ -1,11 +1,15 @@
 import fcntl
+import gc
+import io
 import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +18,20 @@ from astropy.utils.data import conf as astropy_data
 from hypothesis import settings
 from kills import JOB
 
+from hpcsim.cli.main import main
 from hpcsim.engine.training.threads import one_thread
+
+READERS = {"status", "verify", "apply", "export"}
+STAGE_VERBS = {"run", "simulate", "reduce", "train", "report"}
+# Each of their tests makes runs of its own, or builds the package.
+SLOW_FILES = {
+    "test_docs.py",
+    "test_faults.py",
+    "test_parts.py",
+    "test_toy.py",
+    "test_tutorial.py",
+    "test_wheel.py",
+}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -65,23 +82,63 @@ def data():
     return Path(os.environ["HPCSIM_TEST_DATA"]).resolve()
 
 
+def in_this_process(arguments):
+    """The command's own `main`, which is spared the seconds of its imports."""
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    handlers = {
+        number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+    }
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(out), redirect_stderr(err):
+        patch.setattr(sys, "argv", ["hpcsim", *arguments])
+        try:
+            main()
+        except SystemExit as stop:
+            status = stop.code or 0
+        finally:
+            gc.unfreeze()
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+    if isinstance(status, str):  # as the interpreter ends
+        err.write(f"{status}\n")
+        status = 1
+    return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+
 @pytest.fixture(scope="session")
 def hpcsim():
-    """Run the real command. With check=False, a failure must still come without a traceback."""
+    """Run the real command. With check=False, a failure must still come without a traceback.
+
+    It gets a process of its own to work on a stage, to import a user's code, and with `env`, `cwd` or `timeout`.
+    """
+    path = os.environ.get("PYTHONPATH")
 
     def call(*arguments, check=True, env=None, **options):
-        done = subprocess.run(
-            [sys.executable, "-m", "hpcsim", *map(str, arguments)],
-            capture_output=True,
-            text=True,
-            env=os.environ | (env or {}),
-            **{"timeout": 600} | options,
-        )
+        arguments = list(map(str, arguments))
+        imports_code = "--code" in arguments or os.environ.get("PYTHONPATH") != path
+        is_light = arguments[0] in READERS or (arguments[0] in STAGE_VERBS and not check)
+        if is_light and not (env or options or imports_code):
+            done = in_this_process(arguments)
+        else:
+            done = subprocess.run(
+                [sys.executable, "-m", "hpcsim", *arguments],
+                capture_output=True,
+                text=True,
+                env=os.environ | (env or {}),
+                **{"timeout": 600} | options,
+            )
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == 0 or not check, done.stdout + done.stderr
         return done
 
     return call
+
+
+def needs_a_run(item):
+    """Through a fixture that starts the command, or a cluster."""
+    fixtures = item._fixtureinfo.name2fixturedefs
+    return bool({"slurm", "small_disk"} & set(fixtures)) or any(
+        "hpcsim" in definitions[-1].argnames for definitions in fixtures.values()
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -91,6 +148,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "quick" if item.path in sharing else f"{item.path.parent.name}-{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
+        if needs_a_run(item) or item.path.name in SLOW_FILES:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -135,9 +194,9 @@ def small_disk(tmp_path):
     subprocess.run(["umount", tmp_path], check=True)
 
 
-def thaw(folder, name):
-    """A run of the first release, and the values that it gave."""
-    archives = Path(__file__).parent / "frozen/format-1"
+def thaw(folder, name, version=1):
+    """A run of a released format, and the values that it gave."""
+    archives = Path(__file__).parent / f"frozen/format-{version}"
     with tarfile.open(archives / f"{name}.tar.xz") as archive:
         archive.extractall(folder)
     return folder / name, json.loads((archives / f"{name}.json").read_text())

@@ -16,7 +16,7 @@ Arrays = dict[str, np.ndarray]
 _UNSAVED: dict[Path, Arrays] = {}  # what a read-only or full cache could not take
 
 
-def _checksum(arrays: Mapping[str, np.ndarray], notes: Any) -> str:
+def checksum(arrays: Mapping[str, np.ndarray], notes: Any) -> str:
     digest = hashlib.sha256(json.dumps(notes, sort_keys=True).encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
@@ -27,7 +27,7 @@ def encode_arrays(arrays: Mapping[str, np.ndarray], notes: Any) -> bytes:
     """Arrays, with notes that JSON can hold."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     # One metadata entry, because safetensors writes several in a random order.
-    header = json.dumps({"notes": notes, "sha256": _checksum(arrays, notes)})
+    header = json.dumps({"notes": notes, "sha256": checksum(arrays, notes)})
     return save(arrays, metadata={"hpcsim": header})
 
 
@@ -41,7 +41,7 @@ def load_arrays(path: Path) -> tuple[Arrays, Any] | None:
         with safe_open(path, framework="numpy") as file:
             header = json.loads((file.metadata() or {})["hpcsim"])
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        return (arrays, header["notes"]) if header["sha256"] == _checksum(arrays, header["notes"]) else None
+        return (arrays, header["notes"]) if header["sha256"] == checksum(arrays, header["notes"]) else None
     except OSError, SafetensorError, KeyError, TypeError, ValueError:
         return None
 

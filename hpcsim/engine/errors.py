@@ -19,6 +19,16 @@ class RetrainError(UserError):
         self.change = change
 
 
+class DiffersError(UserError):
+    """Work comes out different from what a run stored, so the two must not be mixed."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} Use the software that the run's provenance.json lists, restore the run from a copy, "
+            "or run its job.toml with another --out."
+        )
+
+
 def explain(error: BaseException) -> str | None:
     """The message for an error that is no fault of the program, or None for one that is."""
     if isinstance(error, UserError):

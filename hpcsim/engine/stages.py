@@ -15,6 +15,7 @@ from hpcsim.engine.runs.journal import Journal
 from hpcsim.engine.runs.outputs import replacing
 from hpcsim.engine.runs.plan import check_disk
 from hpcsim.engine.runs.run import Run
+from hpcsim.engine.store import Store
 from hpcsim.engine.training.threads import one_thread
 
 
@@ -27,8 +28,18 @@ def _supervise(ranks: Ranks, show_progress: Callable[[], None], left: Callable[[
         raise ranks.lost()
 
 
+def _begin(run: Run, store: Store, stage: str) -> None:
+    """Ready a store for its missing chunks. Software that is new to the stage must first make what is there."""
+    store.create()
+    if store.pending():
+        provenance.refuse_other_distributions(run.folder)
+        if provenance.is_new_software(run.folder, stage):
+            store.try_finished()
+            provenance.note_stage(run.folder, stage)
+
+
 def _simulate(run: Run, resources: Resources, journal: Journal) -> None:
-    run.sims.create()
+    _begin(run, run.sims, "simulate")
     total, left = len(run.sims.chunks()), len(run.sims.pending())
     size = min(resources.ranks, left)
     journal.say(f"{left} of {total} chunks to make, on {size} MPI rank{'s' * (size > 1)}")
@@ -44,7 +55,7 @@ def _reduce(run: Run, resources: Resources, journal: Journal) -> None:
 
     run.require("reduce")
     check_disk(run)
-    run.reduced.create()
+    _begin(run, run.reduced, "reduce")
     chunks = run.reduced.pending()
     journal.say(f"{len(chunks)} of {len(run.reduced.chunks())} chunks to make")
     make_all(run, "reduced", chunks, resources, journal)
@@ -52,6 +63,7 @@ def _reduce(run: Run, resources: Resources, journal: Journal) -> None:
 
 def _train(run: Run, resources: Resources, journal: Journal) -> None:
     run.require("train")
+    provenance.note_stage(run.folder, "train")
     size, threads, names = resources.training_ranks, 1, run.untrained()
     if not horovod.is_built():
         if resources.launcher and size > 1:
@@ -79,9 +91,12 @@ def _report(run: Run, resources: Resources, journal: Journal) -> None:
     if chunks := run.scored.pending():
         from hpcsim.engine.dask import make_all
 
-        run.scored.create()
+        with one_thread():
+            _begin(run, run.scored, "report")
         journal.say(f"{len(chunks)} of {len(run.scored.chunks())} chunks to score")
         make_all(run, "scored", chunks, resources, journal)
+    provenance.refuse_other_distributions(run.folder)
+    provenance.note_stage(run.folder, "report")
     with one_thread():
         page = run.study.report(run)
     for name, tests in page.tests.items():
@@ -104,12 +119,12 @@ def execute(run: Run, stages: Sequence[str], resources: Resources, *, redo: bool
         check_disk(run)  # before any slow preparation, and while the old work is still there
     with run.claimed():
         run.adopt(redo=redo, fetch="simulate" in stages)
+        run.trained_models()
         for stage in stages:
             if stage != "report" and run.is_finished(stage):
                 print(f"{stage}: already done", flush=True)
                 continue
             with Journal(run.folder, stage) as journal:
-                provenance.note_stage(run.folder, stage)
                 work = {"simulate": _simulate, "reduce": _reduce, "train": _train, "report": _report}[stage]
                 work(run, resources, journal)
 
@@ -120,13 +135,14 @@ def verify(run: Run) -> None:
     with run.claimed():
         run.refuse_stale("Restore its job.toml.")
         check_disk(run)
-        for store in (run.sims, run.reduced):
-            store.create()
+        run.trained_models()
+        for store, stage in ((run.sims, "simulate"), (run.reduced, "reduce")):
+            _begin(run, store, stage)
             store.verify()
         run.complete_models()
         if damaged := run.damaged_models():
             raise UserError(f"Every chunk is whole, but {damaged[0]} is damaged. hpcsim run trains it again.")
         if run.scored.count_finished() and not run.untrained():
-            run.scored.create()
             with one_thread():
+                _begin(run, run.scored, "report")
                 run.scored.verify()

@@ -1,22 +1,25 @@
 """Zarr's one home: stores in which a chunk is data only if its checksum and its completion record agree.
 
 Zarr reads a missing chunk as the fill value, without an error. So a record is written after each chunk,
-with the size and CRC of each of its files, and a chunk that does not match it is made again.
+with the size and CRC of each of its files, and a chunk that does not match it is made again. The record
+outlives the chunk, and holds a sketch of each array, so that other values cannot take its place.
 """
 
 import os
 import shutil
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from hpcsim.engine.errors import UserError
+from hpcsim.engine.errors import DiffersError, UserError
 from hpcsim.engine.files import PARTIALS, read_json, uncache, write_json
+from hpcsim.engine.sketch import ROUNDING, Sketch, difference, sketch
 from hpcsim.engine.streams import STREAM_VERSION
 from hpcsim.engine.study import Group, Table, Variable
 
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     import zarr
 
 FORMAT_VERSION = 2
+_SKETCHES = "/sketches"  # in a record, beside the names of arrays
 
 Chunk = tuple[str, str, int]  # group, first axis of the table, index
 Maker = Callable[[str, str, range], Mapping[str, np.ndarray]]
@@ -59,8 +63,13 @@ class Store:
         return next(table for table in self.groups[group].tables if table.axis == axis)
 
     def chunks(self) -> list[Chunk]:
-        groups = self.groups.values()
-        return [(g.name, t.axis, index) for g in groups for t in g.tables for index in range(t.chunks)]
+        """A group's tables of one chunk come first, since its constants are among them."""
+        return [
+            (group.name, table.axis, index)
+            for group in self.groups.values()
+            for table in sorted(group.tables, key=lambda table: table.chunks > 1)
+            for index in range(table.chunks)
+        ]
 
     def pending(self) -> list[Chunk]:
         """Chunks that were never finished, or whose files are gone, cut or replaced."""
@@ -68,16 +77,18 @@ class Store:
 
     def finished(self) -> list[Chunk]:
         """The others. They are found from the records, so a vast job that has not begun costs nothing."""
-        found = [
+        return [chunk for chunk in self._recorded() if self.is_finished(chunk)]
+
+    def _recorded(self) -> list[Chunk]:
+        return [
             (group.name, table.axis, int(record.stem.rpartition("-")[2]))
             for group in self.groups.values()
             for table in group.tables
-            for record in (self.records / group.name).glob(f"{table.axis}-*.chunk")
+            for record in sorted((self.records / group.name).glob(f"{table.axis}-*.chunk"))
         ]
-        return [chunk for chunk in found if self.is_finished(chunk)]
 
     def count_finished(self) -> int:
-        """A quick count, from the records alone."""
+        """A quick count, from the records alone. It includes chunks that were lost since."""
         return sum(1 for group in self.groups for _ in (self.records / group).glob("*.chunk"))
 
     def describe(self, chunk: Chunk) -> str:
@@ -91,8 +102,6 @@ class Store:
 
         for partial in self.path.rglob(PARTIALS):
             partial.unlink()
-        for chunk in self.pending():
-            self._record(chunk).unlink(missing_ok=True)
         versions = {"format_version": FORMAT_VERSION, "stream_version": STREAM_VERSION}
         for group in self.groups.values():
             (self.records / group.name).mkdir(parents=True, exist_ok=True)
@@ -118,20 +127,83 @@ class Store:
             zarr.consolidate_metadata(self.path)
 
     def make(self, chunk: Chunk) -> None:
-        """Compute one chunk, store it, and only then record it."""
+        """Compute one chunk, store it, and only then record it. What survives of it stays as it is."""
         group, axis, index = chunk
-        table = self.table(group, axis)
-        rows = table.rows(index)
-        values = self.maker(group, axis, rows)
-        for name, variable in table.variables.items():
-            if values[name].shape != (len(rows), *variable.axes.values()):
-                raise ValueError(f"{name} of {self.describe(chunk)} has the shape {values[name].shape}")
+        rows, record = self.table(group, axis).rows(index), read_json(self._record(chunk)) or {}
+        values = self._computed(chunk)
+        surviving = self._surviving(chunk) if record else {}
+        known = record.get(_SKETCHES, {}) | {name: sketch(array) for name, array in surviving.items()}
+        sketches = {name: sketch(array) for name, array in values.items()}
+        self._compare(chunk, sketches, known)
+        for name in values.keys() - surviving.keys():
             self._array(group, name)[rows.start : rows.stop] = values[name]
-        write_json(self._record(chunk), self._seals(chunk))
+        seals = {name: self._seal(chunk, name) for name in values}
+        for name in [name for name, seal in seals.items() if record.get(name, seal) != seal]:
+            if name not in known and not self._rounds_differently(chunk, name):
+                self._refuse(chunk, f"{name} has another checksum")
+            print(f"{self.describe(chunk)}: {name} is rounded differently after making it again.", flush=True)
+        sketches = known | {name: one for name, one in sketches.items() if name not in known}
+        write_json(self._record(chunk), record | seals | {_SKETCHES: sketches})
         self._written.append(chunk)
         for recent in self._written:
             for file in self._files(recent).values():
                 uncache(file)
+
+    def _computed(self, chunk: Chunk) -> dict[str, np.ndarray]:
+        group, axis, index = chunk
+        table = self.table(group, axis)
+        values = self.maker(group, axis, rows := table.rows(index))
+        for name, variable in table.variables.items():
+            if values[name].shape != (len(rows), *variable.axes.values()):
+                raise ValueError(f"{name} of {self.describe(chunk)} has the shape {values[name].shape}")
+        return {name: np.asarray(values[name], one.dtype) for name, one in table.variables.items()}
+
+    def _surviving(self, chunk: Chunk) -> dict[str, np.ndarray]:
+        found = {name: self._load(chunk, name) for name in self._files(chunk)}
+        return {name: values for name, values in found.items() if values is not None}
+
+    def _compare(self, chunk: Chunk, new: Mapping[str, Sketch], old: Mapping[str, Sketch]) -> None:
+        for name in filter(old.__contains__, new):
+            if (found := difference(new[name], old[name])) > ROUNDING:
+                self._refuse(chunk, f"{name} differs by about {found:.1g} of its size")
+
+    def _refuse(self, chunk: Chunk, how: str) -> None:
+        for name, file in self._files(chunk).items():
+            if self._load(chunk, name) is None:  # no reader takes it for data, and the chunk shows as pending
+                file.unlink(missing_ok=True)
+        raise DiffersError(f"{self.describe(chunk)} comes out different when made again: {how}.")
+
+    def _try(self, chunk: Chunk) -> dict[str, bool]:
+        """Make a finished chunk again in memory, and stop if it differs. Tells which arrays have the same bits."""
+        old, new = self._surviving(chunk), self._computed(chunk)
+        self._compare(chunk, *({name: sketch(a) for name, a in arrays.items()} for arrays in (new, old)))
+        return {name: np.array_equal(array, new[name], equal_nan=True) for name, array in old.items()}
+
+    def _witness(self, group: str, axis: str) -> Chunk | None:
+        """A finished chunk of this table, or else of its like in another group."""
+        alike = sorted((c for c in self._recorded() if c[1] == axis), key=lambda chunk: chunk[0] != group)
+        return next(filter(self.is_finished, alike), None)
+
+    def _rounds_differently(self, chunk: Chunk, name: str) -> bool:
+        """Releases up to format 2 recorded no sketch. Then a neighbour must show that only the rounding is new."""
+        witness = self._witness(*chunk[:2])
+        return witness is not None and not self._try(witness).get(name, True)
+
+    def try_finished(self) -> None:
+        """Stop unless a finished chunk of each unfinished table comes out as it did."""
+        witnesses = {self._witness(*table) for table in {chunk[:2] for chunk in self.pending()}}
+        with threadpool_limits(1):
+            for chunk in sorted(filter(None, witnesses)):
+                self._try(chunk)
+
+    def whole(self, group: str, name: str) -> np.ndarray | None:
+        """An array, if the group has it and none of it is missing or damaged. Nothing is made."""
+        with suppress(StopIteration, UserError):  # it has none, or its metadata are damaged
+            table = self._table_of(group, name)
+            loaded = (self._load((group, table.axis, index), name) for index in range(table.chunks))
+            if len(parts := [part for part in loaded if part is not None]) == table.chunks:
+                return np.concatenate(parts)
+        return None
 
     def _table_of(self, group: str, name: str) -> Table:
         return next(table for table in self.groups[group].tables if name in table.variables)
@@ -151,10 +223,12 @@ class Store:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def verify(self) -> None:
-        """Read every chunk, which makes the damaged ones again."""
+        """Read every chunk, which makes the damaged ones again. Records of earlier releases gain their sketches."""
         for chunk in self.chunks():
-            for name in self.table(*chunk[:2]).variables:
-                self._verified(chunk, name)
+            sketches = {name: sketch(self._verified(chunk, name)) for name in self._files(chunk)}
+            record = read_json(self._record(chunk))
+            if sketches.keys() - (known := record.get(_SKETCHES, {})).keys():
+                write_json(self._record(chunk), record | {_SKETCHES: sketches | known})
 
     def _verified(self, chunk: Chunk, name: str) -> np.ndarray:
         group, _, index = chunk
@@ -174,7 +248,7 @@ class Store:
 
     def _load(self, chunk: Chunk, name: str) -> np.ndarray | None:
         group, axis, index = chunk
-        if not self.is_finished(chunk):
+        if not self._is_sealed(chunk, [name]):
             return None
         array, rows = self._array(group, name), self.table(group, axis).rows(index)
         try:
@@ -205,19 +279,19 @@ class Store:
         variables = self.table(group, axis).variables.items()
         return {name: self.path / group / name / f"c.{index}{'.0' * len(v.axes)}" for name, v in variables}
 
-    def _seals(self, chunk: Chunk) -> dict[str, str]:
-        """The size and the stored CRC of each file of a chunk."""
-        seals = {}
-        for name, path in self._files(chunk).items():
-            with path.open("rb") as file:
-                size = file.seek(0, os.SEEK_END)
-                file.seek(max(size - 4, 0))
-                seals[name] = f"{size} {file.read().hex()}"
-        return seals
+    def _seal(self, chunk: Chunk, name: str) -> str:
+        """The size and the stored CRC of a file."""
+        with self._files(chunk)[name].open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - 4, 0))
+            return f"{size} {file.read().hex()}"
 
-    def is_finished(self, chunk: Chunk) -> bool:
+    def _is_sealed(self, chunk: Chunk, names: Iterable[str]) -> bool:
         record = read_json(self._record(chunk))
         try:
-            return record is not None and self._seals(chunk).items() <= record.items()
+            return record is not None and all(self._seal(chunk, name) == record.get(name) for name in names)
         except FileNotFoundError:
             return False
+
+    def is_finished(self, chunk: Chunk) -> bool:
+        return self._is_sealed(chunk, self.table(*chunk[:2]).variables)

@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcsim.engine.arrays import load_arrays, save_arrays
+from hpcsim.engine.errors import UserError
+from hpcsim.engine.files import read_json, write_json
 from hpcsim.engine.store import Store
 from hpcsim.engine.study import Group, Table, Variable
 
@@ -84,3 +86,43 @@ def test_damaged_weights_are_not_loaded(tmp_path):
     assert load_arrays(tmp_path / "w")[1] == {"epoch": 3}
     flip(tmp_path / "w")
     assert load_arrays(tmp_path / "w") is None
+
+
+def forget_sketches(store):
+    """As the releases up to format 2 stored their records."""
+    for path in store.records.glob("train/*.chunk"):
+        write_json(path, {key: seal for key, seal in read_json(path).items() if key in ("x", "blank")})
+
+
+@pytest.mark.parametrize("sketched", [True, False])
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), flip], ids=["deleted", "bit flipped"])
+@pytest.mark.parametrize(
+    "other",
+    [
+        1.001 * VALUES,
+        VALUES[:, ::-1],
+        np.where(VALUES == 45, 46, VALUES),
+        np.where(VALUES == 45, np.nan, VALUES),
+    ],
+    ids=["scaled", "reordered", "one value", "one NaN"],
+)
+def test_other_values_never_take_a_chunks_place(tmp_path, other, damage, sketched):
+    store = filled(tmp_path)
+    sketched or forget_sketches(store)
+    store.maker = lambda _, __, rows: {"x": other[rows], "blank": np.full(len(rows), -1)}
+    damage(store.path / "train/x/c.2.0")
+    for _ in range(2):
+        store.create()
+        with pytest.raises(UserError, match="comes out different"):
+            store.verify()
+    assert store.pending() == [("train", "row", 2)]
+
+
+@pytest.mark.parametrize("sketched", [True, False])
+def test_another_machines_rounding_is_accepted_and_named(tmp_path, sketched, capsys):
+    store = filled(tmp_path)
+    sketched or forget_sketches(store)
+    store.maker = lambda _, __, rows: {"x": VALUES[rows] * (1 + 1e-7), "blank": np.full(len(rows), -1)}
+    (store.path / "train/x/c.2.0").unlink()
+    store.verify()
+    assert store.pending() == [] and "x is rounded differently" in capsys.readouterr().out

@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import signal
 import subprocess
 import sys
@@ -20,7 +19,6 @@ from hpcsim.studies import existing_run
 FINISHED = ["bmode-maps", "bmode-seeds", "bmode-mask", "global21-robust", "global21-paper"]
 STOPPED = ["bmode-stopped-simulating", "bmode-stopped-training"]
 WORK = ["sims.zarr", "reduced.zarr"]
-REMADE = re.compile("/(foreground|foreground_alm|theory|window)/")  # with E, and the same within rounding
 
 
 def chunks(folder):
@@ -43,7 +41,7 @@ def assert_has_its_arrays(run, expected, tolerance):
 
 
 def assert_gives_its_result(hpcsim, folder, expected, tolerance):
-    run, out = open_run(folder), folder.parent
+    out = folder.parent
     if "export" in expected:
         hpcsim("export", folder, "--realization", 1, "--out", out / "maps")
         for name, values in expected["export"].items():
@@ -52,20 +50,7 @@ def assert_gives_its_result(hpcsim, folder, expected, tolerance):
             "apply", folder, *out.glob("maps/*.fits"), "--out", out / "result", check=False
         ).stderr
         assert f"hpcsim run {folder}/job.toml --out {folder} --redo" in refusal
-    elif "apply" in expected:
-        spectrum = run.reduced("evaluation").spectrum[0, 0]
-        np.savetxt(
-            out / "spectrum.txt", np.column_stack([spectrum.channel, spectrum]), header="freq[MHz] T[K]"
-        )
-        hpcsim("apply", folder, out / "spectrum.txt", "--out", out / "result")
-        found = json.loads((out / "result/result.json").read_text())
-        assert found["residual_rms_mK"] == pytest.approx(expected["apply"]["residual_rms_mK"], rel=1e-3)
-        for name, values in expected["apply"]["parameters"].items():
-            # The posterior now doubts the noise and the foreground, and so holds the one that was stored.
-            own, width = found["parameters"][name], values["hi68"] - values["lo68"]
-            assert own["best_fit"] == pytest.approx(values["best_fit"], abs=0.2 * width)
-            assert own["lo95"] < values["median"] < own["hi95"]
-    else:
+    elif "apply" not in expected:  # test_frozen_21cm.py has the others
         assert (
             "gives no posterior"
             in hpcsim("apply", folder, folder / "job.toml", "--out", out / "r", check=False).stderr
@@ -103,7 +88,7 @@ def test_a_stored_run_gives_its_values_without_a_write_and_after_its_migration(
         run = open_run(folder)
         found = run.apply_files(run.export(folder.parent / "with-e", 1))
         assert_close(found.cl_ilc, expected["apply"]["cl_ilc"], 1e-3)
-        assert {key for key, _ in work.items() - chunks(folder).items() if not REMADE.search(key)} == set()
+        assert work.items() <= chunks(folder).items()
     else:
         assert hpcsim("run", folder / "job.toml", "--out", folder).stdout.count("already done") == 3
         assert chunks(folder) == work
@@ -114,6 +99,8 @@ def test_a_stored_run_gives_its_values_without_a_write_and_after_its_migration(
     np.testing.assert_allclose(both.value_y, both.value_x, rtol=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("one_core")
 @pytest.mark.parametrize("name", FINISHED)
 def test_every_chunk_of_a_stored_run_can_be_made_again(thawed, name):
     """This pins the streams, the family of Galaxies and the ILCs."""
@@ -121,10 +108,11 @@ def test_every_chunk_of_a_stored_run_can_be_made_again(thawed, name):
     run = existing_run(folder)
     for store in (run.sims, run.reduced):
         for chunk in store.chunks():
-            store.make(chunk)
-    assert_has_its_arrays(open_run(folder), expected, 2e-3)
+            store.make(chunk)  # which compares with what is stored, and keeps that
+    assert_has_its_arrays(open_run(folder), expected, 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_stopped_run_finishes_as_it_would_have(hpcsim, thawed, name):
     folder, expected = thawed(name)
@@ -135,7 +123,7 @@ def test_a_stopped_run_finishes_as_it_would_have(hpcsim, thawed, name):
         assert "This affects models/robust. Add --redo" in hpcsim(*command, check=False).stderr
         command += ["--redo", "--set", "training.robust.epochs=1"]
     hpcsim(*command)
-    changed = [key for key, _ in kept.items() - chunks(folder).items() if not REMADE.search(key)]
+    changed = [key for key, _ in kept.items() - chunks(folder).items()]
     assert kept and len(changed) <= 1  # the chunk that was under way
     assert_has_its_arrays(run := open_run(folder), expected, 2e-3)
     assert_close(
@@ -158,6 +146,7 @@ with run.claimed():
 """
 
 
+@pytest.mark.slow
 def test_a_migration_survives_a_kill_at_each_write_and_keeps_a_users_files(hpcsim, thawed):
     folder, expected = thawed("global21-robust")
     figures = set(folder.glob("report/*.png"))

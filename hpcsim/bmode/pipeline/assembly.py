@@ -23,6 +23,7 @@ from hpcsim.bmode.sky.parts import Effect, Foreground, Noise
 from hpcsim.bmode.sky.sets import SkySet
 from hpcsim.bmode.theory import Theory, compute_tau_slope, compute_theory
 from hpcsim.engine.arrays import Arrays, cached
+from hpcsim.engine.constants import stored_or
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import afresh, plain
 from hpcsim.engine.parts import blaming
@@ -108,6 +109,13 @@ class Assembly:
     @cached_property
     def theory(self) -> Theory:
         return Theory(**self._from_camb("spectra", lambda *a, **k: vars(compute_theory(*a, **k))))
+
+    def theory_of_run(self) -> Theory:
+        """As the run stored it, since another CAMB gives another. It has EE only if the job does."""
+        terms = stored_or("theory", lambda: self.theory.terms)
+        if not self.job.has_e:
+            return Theory(terms)
+        return Theory(terms, stored_or("theory_e", lambda: np.asarray(self.theory.e_terms)))
 
     @cached_property
     def tau_slope(self) -> np.ndarray:

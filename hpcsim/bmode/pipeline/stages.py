@@ -13,6 +13,7 @@ from hpcsim.bmode.sky.observe import ForwardModel, blocks
 from hpcsim.bmode.sky.sets import SkySet
 from hpcsim.bmode.transforms import Transform
 from hpcsim.engine.arrays import Arrays
+from hpcsim.engine.constants import stored_or
 from hpcsim.engine.device import fetch, put
 from hpcsim.engine.errors import UserError
 
@@ -29,10 +30,13 @@ def _maps(model: ForwardModel, sphere: Transform, rows: range, r: np.ndarray) ->
 
 
 def simulate_rows(assembly: Assembly, sky_set: SkySet, axis: str, rows: range) -> Arrays:
-    observatory, as_maps, theory = assembly.observatory, sky_set.as_maps, assembly.theory
+    observatory, as_maps = assembly.observatory, sky_set.as_maps
     if axis == "ell":
-        slope = {"tau_slope": np.pad(assembly.tau_slope, (LMIN, 0))} if assembly.job.uses_robust else {}
-        return {"window": observatory.window} | slope
+        arrays = {"window": observatory.window}
+        if assembly.job.uses_robust:
+            arrays["tau_slope"] = stored_or("tau_slope", lambda: np.pad(assembly.tau_slope, (LMIN, 0)))
+        return arrays
+    theory = assembly.theory_of_run()
     if axis == "power":
         return {"theory": theory.terms} | ({} if theory.e_terms is None else {"theory_e": theory.e_terms})
     if axis == "realization" and not as_maps:

@@ -15,7 +15,7 @@ from hpcsim.engine.study import Group
 
 _LAYOUT = "layout."
 _ARRAY_FILES = ("c.[0-9]*", "c/0", "zarr.json")
-_WORK_FILES = ("*.chunk", "checkpoint.safetensors", "progress.json")
+_WORK_FILES = ("*.chunk", "checkpoint.safetensors", "progress.json", "weights.json")
 
 
 def flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -51,8 +51,10 @@ class Product:
     def _record(self) -> dict[str, Any]:
         return upgraded_record(read_json(self.records / "settings.json") or {})
 
-    def changes(self) -> list[str]:
-        old, new = {k: v for k, v in self._record.items() if not k.startswith(_LAYOUT)}, self.values
+    def changes(self, since: Mapping[str, Any] | None = None) -> list[str]:
+        """How the job's settings differ from those of the record, or from these."""
+        record = self._record if since is None else upgraded_record(since)
+        old, new = {k: v for k, v in record.items() if not k.startswith(_LAYOUT)}, self.values
         return [
             f"{key} was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}"
             for key in sorted(old | new)

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hpcsim.engine.errors import UserError
+from hpcsim.engine.errors import DiffersError, UserError
 from hpcsim.engine.files import PACKAGE, read_json, write_json
 from hpcsim.engine.store import FORMAT_VERSION
-from hpcsim.engine.streams import STREAM_VERSION
+from hpcsim.engine.streams import STREAM_VERSION, distributions
 
 DISTRIBUTION = "hpcsim-cosmo"
-LIBRARIES = "numpy scipy healpy ducc0 pysm3 camb mpi4py mpich zarr dask distributed torch horovod"
+LIBRARIES = "numpy numba scipy healpy ducc0 pysm3 camb mpi4py mpich zarr dask distributed torch horovod"
 
 
 def version(name: str) -> str | None:
@@ -55,20 +55,39 @@ def stamp(folder: Path) -> None:
     write_json(folder / "provenance.json", read(folder) | versions)
 
 
-def note_stage(folder: Path, stage: str) -> None:
-    """Record what runs a stage. A stage that was carried on with other software lists each."""
-    software = {
+def _software() -> dict[str, str | None]:
+    return {
         "hpcsim": version(DISTRIBUTION),
         "commit": _commit(),
         "python": platform.python_version(),
         "platform": platform.platform(),
         **{name: version(name) for name in LIBRARIES.split()},
     }
-    found = read(folder)
-    used = found.setdefault("software", {}).setdefault(stage, [])
-    if software not in used:
-        used.append(software)
-    write_json(folder / "provenance.json", found)
+
+
+def is_new_software(folder: Path, stage: str) -> bool:
+    return _software() not in read(folder).get("software", {}).get(stage, [])
+
+
+def note_stage(folder: Path, stage: str) -> None:
+    """Record what runs a stage. A stage that was carried on with other software lists each."""
+    if is_new_software(folder, stage):
+        found = read(folder)
+        found.setdefault("software", {}).setdefault(stage, []).append(_software())
+        write_json(folder / "provenance.json", found)
+
+
+def note_distributions(folder: Path) -> None:
+    """While nothing is simulated."""
+    write_json(folder / "provenance.json", read(folder) | {"distributions": distributions.signatures()})
+
+
+def refuse_other_distributions(folder: Path) -> None:
+    if changed := distributions.changed(read(folder).get("distributions", {})):
+        raise DiffersError(
+            f"numpy {version('numpy')} draws other numbers in Generator.{changed[0]} than {folder} was made with, "
+            "so its seeds would give other skies."
+        )
 
 
 def changed_inputs(folder: Path, group: str, checksums: Mapping[str, str]) -> list[str]:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from hpcsim.engine import constants
 from hpcsim.engine.errors import MissingInputError, UserError
 from hpcsim.engine.files import PARTIALS, read_json, write_atomic, write_json
 from hpcsim.engine.job import Job, read_toml
-from hpcsim.engine.runs import jobfile, provenance
+from hpcsim.engine.runs import jobfile, ownership, provenance
 from hpcsim.engine.runs.journal import note_preparation
 from hpcsim.engine.runs.lock import RUN_LOCK, held
 from hpcsim.engine.runs.migrations import migrate
@@ -51,7 +52,20 @@ class Run:
                     "Restore it, or repeat hpcsim run with --redo."
                 )
             self._checked.add(group)
-        return self.study.simulate(group, axis, rows)
+        with constants.found_by(partial(self._constant, group)):
+            return self.study.simulate(group, axis, rows)
+
+    def _constant(self, group: str, name: str) -> np.ndarray | None:
+        """From the group itself, a model file, or another group."""
+
+        def copies() -> Iterator[np.ndarray | None]:
+            yield self.sims.whole(group, name)
+            for own in self.study.models():
+                if (model := read_model(self.model_path(own))) and not self._why_foreign(own, model):
+                    yield model.context.arrays.get(name)
+            yield from (self.sims.whole(other, name) for other in self.sims.groups if other != group)
+
+        return next((copy for copy in copies() if copy is not None), None)
 
     @cached_property
     def reduced(self) -> Store:
@@ -74,7 +88,20 @@ class Run:
     def model(self, name: str) -> Model:
         if (model := read_model(self.model_path(name))) is None:
             raise UserError(f"{self.model_path(name)} is damaged or missing. hpcsim run trains it again.")
+        if reason := self._why_foreign(name, model):
+            raise UserError(
+                f"{self.model_path(name)} is another run's model: {reason}. Put this run's own back, or move "
+                "the file away, and hpcsim run trains it again. hpcsim apply takes a model file wherever it lies."
+            )
         return model
+
+    def _why_foreign(self, name: str, model: Model) -> str | None:
+        return ownership.why_foreign(self.products[f"models/{name}"], model, provenance.read(self.folder))
+
+    def trained_models(self) -> dict[str, Model]:
+        """Stops at one that is another run's."""
+        untrained = self.untrained()
+        return {name: self.model(name) for name in self.study.models() if name not in untrained}
 
     def completed(self, name: str, model: Model) -> Model:
         """With all that this run knows and applying it needs, which a file of format 1 lacks."""
@@ -89,13 +116,14 @@ class Run:
 
     def store_model(self, name: str, model: Model) -> None:
         path, content = self.model_path(name), self.completed(name, model).encode()
+        ownership.seal(self.products[f"models/{name}"], model)
         if not path.exists() or path.read_bytes() != content:
             write_atomic(path, content)
 
     def complete_models(self) -> None:
         """Make each model file say what the run does. Each is replaced whole, so a kill costs nothing."""
-        for name in set(self.study.models()) - set(self.untrained()):
-            self.store_model(name, self.model(name))
+        for name, model in self.trained_models().items():
+            self.store_model(name, model)
 
     def damaged_models(self) -> list[Path]:
         return [path for name in self.untrained() if (path := self.model_path(name)).exists()]
@@ -233,6 +261,8 @@ class Run:
             product.reset() if product in stale else product.note()
         self._outdate_other_work([group for group in changed if changed[group]])
         provenance.note_inputs(self.folder, inputs)
+        if not self.sims.count_finished():
+            provenance.note_distributions(self.folder)
 
     def _outdate_other_work(self, changed: Collection[str]) -> None:
         """What the job leaves out for now, and was made from the old files. A key that no job has makes it stale."""
@@ -244,12 +274,15 @@ class Run:
                 write_json(path, (read_json(path) or {}) | {"its outside data": "older"})
 
     def require(self, stage: str) -> None:
-        """Stop unless the stage before this one is finished."""
+        """Stop unless the stage before this one is finished, and its work can be used."""
         store, before = (self.sims, "simulate") if stage == "reduce" else (self.reduced, "reduce")
         if pending := store.pending():
             missing = f"{len(pending)} chunks are missing or damaged, first {store.describe(pending[0])}"
         elif stage == "report" and (untrained := self.untrained()):
             missing, before = f"{self.model_path(untrained[0])} is missing or damaged", "train"
+        elif stage == "reduce":  # which draws skies from their seeds
+            return provenance.refuse_other_distributions(self.folder)
         else:
-            return
+            self.trained_models()
+            return None
         raise UserError(f"The {before} stage is not finished: {missing}. hpcsim run carries on from there.")
