@@ -23,15 +23,7 @@ from hpcsim.engine.training.threads import one_thread
 
 READERS = {"status", "verify", "apply", "export"}
 STAGE_VERBS = {"run", "simulate", "reduce", "train", "report"}
-# Each of their tests makes runs of its own, or builds the package.
-SLOW_FILES = {
-    "test_docs.py",
-    "test_faults.py",
-    "test_parts.py",
-    "test_toy.py",
-    "test_tutorial.py",
-    "test_wheel.py",
-}
+SLOW = tuple(Path(__file__).with_name("slow.txt").read_text().split())  # starts of test ids
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -148,7 +140,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "quick" if item.path in sharing else f"{item.path.parent.name}-{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
-        if needs_a_run(item) or item.path.name in SLOW_FILES:
+        if needs_a_run(item) or item.nodeid.startswith(SLOW):
             item.add_marker(pytest.mark.slow)
 
 
