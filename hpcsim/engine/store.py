@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 
 from hpcsim.engine.errors import DiffersError, UserError
 from hpcsim.engine.files import PARTIALS, read_json, uncache, write_json
-from hpcsim.engine.sketch import ROUNDING, Sketch, difference, sketch
+from hpcsim.engine.stored.sketch import ROUNDING, Sketch, difference, sketch
 from hpcsim.engine.streams import STREAM_VERSION
 from hpcsim.engine.study import Group, Table, Variable
 

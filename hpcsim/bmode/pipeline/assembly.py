@@ -23,10 +23,10 @@ from hpcsim.bmode.sky.parts import Effect, Foreground, Noise
 from hpcsim.bmode.sky.sets import SkySet
 from hpcsim.bmode.theory import Theory, compute_tau_slope, compute_theory
 from hpcsim.engine.arrays import Arrays, cached
-from hpcsim.engine.constants import stored_or
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import afresh, plain
 from hpcsim.engine.parts import blaming
+from hpcsim.engine.stored.constants import stored_or
 from hpcsim.engine.streams import stream
 
 ROBUST_FREQUENCIES = 4  # the CMB, dust, synchrotron, and one that shows the noise

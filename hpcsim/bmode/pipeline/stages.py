@@ -13,9 +13,9 @@ from hpcsim.bmode.sky.observe import ForwardModel, blocks
 from hpcsim.bmode.sky.sets import SkySet
 from hpcsim.bmode.transforms import Transform
 from hpcsim.engine.arrays import Arrays
-from hpcsim.engine.constants import stored_or
 from hpcsim.engine.device import fetch, put
 from hpcsim.engine.errors import UserError
+from hpcsim.engine.stored.constants import stored_or
 
 _BLOCKS_AT_ONCE = 10
 

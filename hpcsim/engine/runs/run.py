@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcsim.engine import constants
 from hpcsim.engine.errors import MissingInputError, UserError
 from hpcsim.engine.files import PARTIALS, read_json, write_atomic, write_json
 from hpcsim.engine.job import Job, read_toml
@@ -19,6 +18,7 @@ from hpcsim.engine.runs.migrations import migrate
 from hpcsim.engine.runs.outputs import replacing
 from hpcsim.engine.runs.product import Product, flat
 from hpcsim.engine.store import Maker, Store
+from hpcsim.engine.stored import constants
 from hpcsim.engine.streams import STREAM_VERSION
 from hpcsim.engine.study import Group, Study
 from hpcsim.engine.training.model import Model, read_model
