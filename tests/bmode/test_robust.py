@@ -106,7 +106,7 @@ def test_undeclared_noise_and_angles_are_measured(echo, galaxy, theory):
     fitted = separated.noise * separated.redness[:, None] * separator.depth[:, None] ** 2
     ratio = np.log(fitted / (factor * echo.noise_spectra(47))).mean(axis=0)[5:13]  # 95 to 275 GHz
     assert abs(ratio[:, 20:]).max() < 0.15 and abs(ratio[:, :4].mean()) < 0.2
-    assert found.angle_deg.mean() == pytest.approx(1, abs=0.25)  # the prior of 0.5 pulls a little
+    assert found.angle_deg[:, 0].mean() == pytest.approx(1, abs=0.25)  # the prior of 0.5 pulls a little
 
 
 @pytest.mark.parametrize("r", [0, 0.1])

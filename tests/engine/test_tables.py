@@ -151,3 +151,9 @@ def test_columns_may_be_headed_by_numbers(tmp_path, title):
 
 def test_a_seasons_stack_is_not_too_large(tmp_path):
     assert len(table_of(tmp_path, "f,notes\n" + f"50,{'x' * 1000}\n" * 17_000).rows) == 17_000
+
+
+def test_a_table_of_one_column_keeps_its_header(tmp_path):
+    (path := tmp_path / "files.csv").write_text("My maps\nFile\n../0/map.fits\n../1/map.fits\n")
+    table = read_table(path, expect=["file"])
+    assert table.text(table.find("file")) == ["../0/map.fits", "../1/map.fits"]

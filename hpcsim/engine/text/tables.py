@@ -176,7 +176,7 @@ def _take_header(rows: Rows, expected: set[str]) -> list[str]:
     like = [n for n in top if 2 * len(data[n] & usual) > len(usual) and not names[n] & usual] or [*top][1:]
     first, width = min(like, default=max(top) + 1), min(multimode(_filled(top[n]) for n in like), default=0)
     full = [n for n in top if n < first and _filled(top[n]) >= max(width, 2)]
-    named = [n for n in top if expected.intersection(map(plain, top[n])) and _filled(top[n]) > 1]
+    named = [n for n in top if expected.intersection(map(plain, top[n])) and _filled(top[n]) >= min(width, 2)]
     above = [n for n in reversed(full) if names[n] and not all(map(_UNIT.fullmatch, top[n]))]
     start = min(named or above, key=lambda n: (len(data[n]), -_filled(top[n]) * bool(named)), default=0)
     if usual and first < start:
