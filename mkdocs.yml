@@ -54,6 +54,7 @@ nav:
       - Run on a cluster: cluster.md
   - B-mode methods:
       - The robust estimator: robust.md
+      - Cross-spectra: cross-spectra.md
       - The random Galaxies: galaxies.md
       - The ILCs and the paper's network: bmode.md
   - 21-cm methods:

@@ -21,7 +21,7 @@ from hpcsim.engine.runs.run import STAGES, Run
 from hpcsim.engine.store import Store
 from hpcsim.engine.study import Estimator
 from hpcsim.engine.training.model import Model, read_lone_model
-from hpcsim.studies import checked_job, existing_run, run_of, study_type
+from hpcsim.studies import FIT, checked_job, existing_run, run_of, study_type
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,6 +33,7 @@ __all__ = [
     "UserError",
     "apply",
     "export",
+    "fit",
     "load_job",
     "open_model",
     "open_run",
@@ -42,6 +43,7 @@ __all__ = [
     "status",
     "submit",
     "verify",
+    "write_fit",
 ]
 
 Place = str | Path
@@ -303,4 +305,26 @@ def apply(
     request = repr((_path(source).name, sorted(file.name for file in files), sorted(options.items())))
     with delivering(out, "result", request=request, redo=redo) as staged:
         page = applied.apply_files(files, **options).hpcsim.write(staged)
+    return [*page.lines, str(out / "index.html")]
+
+
+def fit(path: Place, settings: Changes | None = None) -> xr.Dataset:
+    """r from the cross-spectra in a SACC file or a CosmoMC `.dataset`. The result draws itself, as `result.hpcsim`.
+
+    `settings` is a dict by dotted key, such as `{"lensing": 1, "priors.beta_dust": {"mean": 1.6, "sigma": 0.1}}`.
+    Any part that it names is imported.
+    """
+    import hpcsim.results  # noqa: F401 (it registers the accessor)
+    from hpcsim.bmode.pipeline.fit.settings import fit_settings
+    from hpcsim.bmode.pipeline.fit.steps import fit_file
+
+    return fit_file(_path(path), fit_settings(settings or ())).assign_attrs(study=FIT)
+
+
+def write_fit(path: Place, out: Place, settings: Changes | None = None, *, redo: bool = False) -> list[str]:
+    """`hpcsim fit`. Returns the lines that it prints."""
+    with delivering(
+        out := _path(out), "result", request=repr((_path(path).name, settings)), redo=redo
+    ) as staged:
+        page = fit(path, settings).hpcsim.write(staged)
     return [*page.lines, str(out / "index.html")]

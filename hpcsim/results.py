@@ -1,4 +1,4 @@
-"""`result.hpcsim`: the figures, page and files of the xarray Dataset that `apply` gives."""
+"""`result.hpcsim`: the figures, page and files of the xarray Dataset that `apply` or `fit` gives."""
 
 import html
 import json
@@ -6,16 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import xarray as xr
 
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import did_you_mean
 from hpcsim.engine.report.page import Page, render, write_page
 from hpcsim.engine.runs.outputs import delivering
-from hpcsim.studies import study_type
+from hpcsim.studies import FIT, study_type
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_LISTS = "assumptions", "cautions"
 
 
 @xr.register_dataset_accessor("hpcsim")
@@ -23,12 +26,18 @@ class Drawing:
     """A notebook shows it as the result's page. It needs nothing but the Dataset."""
 
     def __init__(self, result: xr.Dataset) -> None:
-        self._result = result
+        # netCDF gives back a list of one sentence as a string, and an empty one as an array.
+        lists = {name: np.atleast_1d(result.attrs[name]).tolist() for name in _LISTS if name in result.attrs}
+        self._result = result.assign_attrs(lists)
 
     @property
     def page(self) -> Page:
         if "study" not in self._result.attrs:
-            raise UserError("This Dataset is no result of apply, or has lost its attributes.")
+            raise UserError("This Dataset is no result of apply or fit, or has lost its attributes.")
+        if self._result.attrs["study"] == FIT:
+            from hpcsim.bmode.report.fit_page import fit_page
+
+            return fit_page(self._result)
         page = study_type(self._result.attrs["study"], "The result").page(self._result)
         if "calibration" not in self._result.attrs:  # no trained model made it
             return page
@@ -56,7 +65,7 @@ class Drawing:
         return page
 
     def save(self, out: str | Path, *, redo: bool = False) -> Path:
-        """Write what `hpcsim apply` does. Returns the page's path."""
+        """Write what `hpcsim apply` or `hpcsim fit` does. Returns the page's path."""
         with delivering(out := Path(out).expanduser(), "result", request="save", redo=redo) as staged:
             self.write(staged)
         return out / "index.html"

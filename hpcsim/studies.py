@@ -14,6 +14,7 @@ from hpcsim.engine.runs.run import Run
 from hpcsim.engine.study import Study
 
 ENTRY_POINTS = "hpcsim.studies"  # under which an installed package offers a study of its own
+FIT = "bmode-fit"  # stands for the study in a result of `fit`, which has no run
 _BUILT_IN = {
     "bmode": "hpcsim.bmode.pipeline.study:BModeStudy",
     "global21": "hpcsim.global21.pipeline.study:Global21Study",

@@ -64,8 +64,11 @@ def knox_covariance(signal: np.ndarray, noise: np.ndarray, modes: np.ndarray, sp
 
 def padded(ghz: np.ndarray, response: np.ndarray) -> np.ndarray:
     """A band with a zero beyond each end, so that the trapezoid rule gives every sample its whole cell."""
+    ghz, response = ghz[~(ghz <= 0)], response[~(ghz <= 0)]
+    if not len(ghz):
+        return np.zeros((2, 1))
     steps = np.diff(ghz)[[0, -1]] if len(ghz) > 1 else np.repeat(ghz * _LINE_WIDTH, 2)
-    return np.array([[ghz[0] - steps[0], *ghz, ghz[-1] + steps[1]], [0, *response, 0]])
+    return np.array([[max(ghz[0] - steps[0], ghz[0] / 2), *ghz, ghz[-1] + steps[1]], [0, *response, 0]])
 
 
 def bands_of(instrument: Instrument) -> tuple[np.ndarray, ...]:
@@ -92,6 +95,7 @@ class CrossSpectra:
     covariance: np.ndarray  # (bin, pair, pair) if bins are independent, or else (bin x pair, bin x pair)
     noise: np.ndarray | None = None  # (bin, pair): the bias that was taken out
     fiducial: np.ndarray | None = None  # (bin, pair): the signal for which the covariance holds
+    centres: np.ndarray | None = None  # each bin's ell, where a file states it
 
     @property
     def multipoles(self) -> np.ndarray:
@@ -99,7 +103,9 @@ class CrossSpectra:
 
     @property
     def ell(self) -> np.ndarray:
-        """Each bin's centre: the mean of ell, under its windows on a spectrum that is flat in D_ell."""
+        """Each bin's centre: as stated, or the mean of ell under its windows, for a flat D_ell."""
+        if self.centres is not None:
+            return self.centres
         weights = abs(self.windows.mean(axis=1)) / (self.multipoles * (self.multipoles + 1))
         return weights @ self.multipoles / weights.sum(axis=1)
 
@@ -131,4 +137,5 @@ class CrossSpectra:
             ],
             noise=None if self.noise is None else self.noise[kept],
             fiducial=None if self.fiducial is None else self.fiducial[kept],
+            centres=None if self.centres is None else self.centres[list(bins)],
         )

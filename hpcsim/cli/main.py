@@ -26,6 +26,8 @@ Out = Annotated[Path, Option("--out", metavar="DIR", help="The run folder.")]
 Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting of the job.")]
 Ranks = Annotated[int | None, Option(min=1, help="Cores for each stage.", show_default="those available")]
 Redo = Annotated[bool, Option("--redo", help="Discard the work that changed settings have made stale.")]
+ResultFolder = Annotated[Path, Option("--out", metavar="RESULT_DIR", help="Where the result goes.")]
+RedoResult = Annotated[bool, Option("--redo", help="Discard an earlier result in RESULT_DIR.")]
 Code = Annotated[
     list[str] | None, Option(metavar="FILE|MODULE", help="Import this part of the run, which you trust.")
 ]
@@ -110,7 +112,7 @@ def verify(folder: Folder, code: Code = None) -> None:
 @app.command()
 def apply(
     source: Annotated[Path, Argument(metavar="DIR|MODEL", help="A run folder, or a model file.")],
-    out: Annotated[Path, Option("--out", metavar="RESULT_DIR", help="Where the result goes.")],
+    out: ResultFolder,
     files: Annotated[list[Path] | None, Argument(metavar="FILE...", help="FITS maps, or spectra.")] = None,
     manifest: Annotated[str | None, Option(help="B modes: a table with what the headers lack.")] = None,
     r_max: Annotated[float | None, Option(help="B modes: where the flat prior on r ends.")] = None,
@@ -125,7 +127,7 @@ def apply(
         tuple[float, float] | None, Option(metavar="LOW HIGH", help="21 cm: a sub-band, in MHz.")
     ] = None,
     instrument: Annotated[str | None, Option(help="21 cm: which case, in a run with several.")] = None,
-    redo: Annotated[bool, Option("--redo", help="Discard an earlier result in RESULT_DIR.")] = False,
+    redo: RedoResult = False,
     code: Code = None,
 ) -> None:
     """Apply a run, or one of its model files, to your own data."""
@@ -144,6 +146,19 @@ def apply(
     }
     options = {name: value for name, value in flags.items() if value is not None}
     print(*api.apply(source, files or [], out, redo=redo, code=code or (), **options), sep="\n")
+
+
+@app.command()
+def fit(
+    spectra: Annotated[Path, Argument(metavar="SPECTRA", help="A SACC file, or a CosmoMC .dataset.")],
+    out: ResultFolder,
+    sets: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting.")] = None,
+    redo: RedoResult = False,
+) -> None:
+    """Measure r from the cross-spectra of several channels, with no run."""
+    from hpcsim import api
+
+    print(*api.write_fit(spectra, out, sets, redo=redo), sep="\n")
 
 
 @app.command()

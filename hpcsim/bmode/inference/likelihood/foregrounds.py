@@ -36,8 +36,10 @@ class Prior:
 
 
 class Foregrounds(Protocol):
-    priors: Mapping[str, Prior]
     departures: int  # how many numbers each bin has for itself, each with a unit normal prior
+
+    @property
+    def priors(self) -> Mapping[str, Prior]: ...
 
     def __call__(self, values: Values, departures: np.ndarray, /) -> np.ndarray:
         """Band powers (sample, bin, pair). `departures` is (sample, kind, bin)."""
@@ -132,7 +134,8 @@ class PowerLaw(_DustAndSynchrotron):
 class Moments(_DustAndSynchrotron):
     """Spectral indices that vary over the sky, to second order, and power laws from which each bin may depart.
 
-    Nothing is held positive: on a simple sky that would bias r low.
+    Nothing is held positive: on a simple sky that would bias r low. The variances have wide priors, since narrow ones
+    bias it high. The other widths are about the spread of the fits to the Galaxies of galaxy.py.
     """
 
     priors: Mapping[str, Prior] = {
@@ -140,12 +143,12 @@ class Moments(_DustAndSynchrotron):
         "alpha_dust": Prior(-0.5, 0.5),
         "beta_dust": Prior(1.55, 0.3),
         "curvature_dust": Prior(0, 0.1),
-        "variance_dust": Prior(0, 0.2),
+        "variance_dust": Prior(0, 1),
         "A_sync": Prior(0, 1e3),
         "alpha_sync": Prior(-0.8, 0.5),
         "beta_sync": Prior(-3.1, 0.3),
         "curvature_sync": Prior(0, 0.2),
-        "variance_sync": Prior(0, 0.05),
+        "variance_sync": Prior(0, 0.5),
         "rho": Prior(0, 0.3),
         "rho_slope": Prior(0, 0.05),
     } | _FIXED
@@ -185,4 +188,4 @@ class Moments(_DustAndSynchrotron):
         )
 
 
-MODELS = {"moments": Moments, "power-law": PowerLaw}
+MODELS: Mapping[str, type[Moments | PowerLaw]] = {"moments": Moments, "power-law": PowerLaw}

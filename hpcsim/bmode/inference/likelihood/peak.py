@@ -93,7 +93,7 @@ class Linearised:
         if not isinstance(weights, Whitener):
             weights = Whitener(weights(sky.physical(self.model, point[R])))
         self.whiten = weights
-        changes = sky.residuals.decrease(self.model, changes)
+        self._patterns, changes = changes[len(point) :], sky.residuals.decrease(self.model, changes)
         white = self.whiten(np.concatenate([changes[: len(point)], sky.residuals(self.model)[None]]))
         self.design, self.left = white[..., :-1], white[..., -1:]
         self._own = self.whiten.each_bin(changes[len(point) :])
@@ -140,10 +140,15 @@ class Linearised:
         white = self.whiten(self.sky.residuals(self.sky(points, departures)))
         return np.sum(white**2, axis=(0, 1)) + np.sum(departures**2, axis=(1, 2))
 
-    def marginal_chi_square(self, points: np.ndarray) -> np.ndarray:
-        """With the departures integrated out, by Laplace's method at the curvature that they have here."""
+    def marginal_chi_square(self, points: np.ndarray, excess: np.ndarray | float = 0) -> np.ndarray:
+        """With the departures integrated out. They keep the patterns that they have here, so their volume is fixed.
+
+        `excess` is added to the model's band powers.
+        """
         departures = self.departures_after(points - self.point)
-        white = self.whiten(self.sky.residuals(self.sky(points, departures)))
+        model = self.sky(points, np.broadcast_to(self.departures, departures.shape)) + excess
+        model += np.einsum("skb,kbp->sbp", departures - self.departures, self._patterns)
+        white = self.whiten(self.sky.residuals(model))
         bare = white + self._own @ self.by_block(departures)
         return np.sum(bare * self.weigh(bare), axis=(0, 1))
 
@@ -187,6 +192,8 @@ def find_peak(sky: SkyModel, lensing: float | None, covariance: Covariance | Non
         sky, point, np.zeros((sky.foregrounds.departures, len(sky.spectra.bandpowers))), weights
     )
     for _ in range(_MOST_STEPS):
+        if not np.isfinite(here.precision).all() or not np.isfinite(here.pull).all():
+            raise np.linalg.LinAlgError("the model is no covariance of a sky")
         step, before = here.step(is_held), np.sum(here.left**2) + np.sum(here.departures**2)
         promised = before - np.sum(here.bare * here.weigh(here.bare)) + step @ here.pull
         if promised < _SETTLED:
