@@ -26,7 +26,7 @@ def job(data, folder, labels, **changes):
         "noise": {"hits": data / HITS, "sky_fraction": 0.1, "splits": 2},
         "evaluation": {"realizations": 10, "r": [R]},
     }
-    return api.load_job("bmode-so", own | changes)
+    return api.load_job("bmode-so", own | changes | {"training.estimators": ["robust"]})
 
 
 def spoilers(sky, rng):
@@ -53,7 +53,7 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int)
     options, rng = parser.parse_args(), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as name:
-        changes = {"sky.lmax": 95, "simulation.realizations": 2000}
+        changes = {"sky.nside": 64, "sky.lmax": 95, "simulation.realizations": 2000}
         api.run_job(
             job(options.data.resolve(), Path(name), list(CHANNELS), **changes),
             options.run,

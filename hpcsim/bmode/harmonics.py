@@ -89,9 +89,15 @@ def from_complex(alm: np.ndarray, lmax: int) -> np.ndarray:
     return np.ascontiguousarray(alm, np.complex128).view(np.float64).take(place, axis=-1) * factor
 
 
-def to_complex(alm: np.ndarray) -> np.ndarray:
-    lmax = lmax_of(alm)
+@cache
+def _mode_sources(lmax: int) -> tuple[np.ndarray, np.ndarray]:
+    """The reverse, since gathering is faster than scattering. What no mode fills has an infinite factor."""
     place, factor = _healpy_layout(lmax)
-    pairs = np.zeros((*alm.shape[:-1], (lmax + 1) * (lmax + 2)))
-    pairs[..., place] = alm / factor
-    return pairs.view(np.complex128)
+    source, divisor = np.zeros((lmax + 1) * (lmax + 2), int), np.full((lmax + 1) * (lmax + 2), np.inf)
+    source[place], divisor[place] = np.arange(len(place)), factor
+    return source, divisor
+
+
+def to_complex(alm: np.ndarray) -> np.ndarray:
+    source, divisor = _mode_sources(lmax_of(alm))
+    return (alm.take(source, axis=-1) / divisor).view(np.complex128)

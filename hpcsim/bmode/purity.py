@@ -10,9 +10,9 @@ from typing import Any
 import ducc0
 import numpy as np
 
-from hpcsim.bmode.harmonics import LMIN, from_complex, lmax_of, multipoles, per_mode, to_complex
-from hpcsim.bmode.transforms import rings
+from hpcsim.bmode.harmonics import LMIN, count_modes, from_complex, lmax_of, multipoles, per_mode, to_complex
 
+Scale = float | np.ndarray
 Geometry = dict[str, Any]  # rings, as ducc0 takes them
 
 
@@ -42,20 +42,20 @@ def edge_shares(ell: np.ndarray) -> np.ndarray:
     return np.array([np.ones(len(ell)), 2 / np.sqrt((ell - 1.0) * (ell + 2)), 1 / gain(ell)])
 
 
-def healpix_modes(stokes: np.ndarray, lmax: int, spin: int = 2) -> np.ndarray:
-    """(2, mode): the sum over a complex RING map's pixels of map x harmonic x area."""
-    maps, geometry = np.array([stokes.real, stokes.imag]), rings(math.isqrt(len(stokes) // 12))
+def summed_modes(field: np.ndarray, geometry: Geometry, lmax: int, spin: int = 2) -> np.ndarray:
+    """(2, mode): the sum over a complex map's pixels of map x harmonic."""
+    maps = field.view(float).reshape(-1, 2).T
     alm = ducc0.sht.adjoint_synthesis(map=maps if spin else maps[:, None], lmax=lmax, spin=spin, **geometry)
-    return from_complex(alm.reshape(2, -1), lmax) * (4 * np.pi / len(stokes))
+    return from_complex(alm.reshape(2, -1), lmax)
 
 
-def pure_modes(stokes: np.ndarray, derivatives: list[np.ndarray], lmax: int) -> np.ndarray:
-    """E and B (2, mode) of a RING map Q + iU. By parts, the derivatives fall on the window and not on the map."""
-    shares = per_mode(edge_shares(multipoles(lmax)))
-    terms = [
-        healpix_modes(stokes * window.conj(), lmax, 2 - order) for order, window in enumerate(derivatives)
-    ]
-    return np.sum(shares[:, None] * terms, axis=0)
+def pure_modes(field: np.ndarray, conjugates: list[np.ndarray], geometry: Geometry, lmax: int) -> np.ndarray:
+    """The same for the pure E and B of Q + iU, from the conjugates of the window's derivatives.
+
+    By parts, the derivatives fall on the window and not on the map.
+    """
+    terms = [summed_modes(field * own, geometry, lmax, 2 - order) for order, own in enumerate(conjugates)]
+    return np.sum(per_mode(edge_shares(multipoles(lmax)))[:, None] * terms, axis=0)
 
 
 def coupling(window: np.ndarray, lmax: int) -> np.ndarray:
@@ -80,24 +80,27 @@ class Quadrature:
         self.geometry = ring_geometry(self.theta, around)
         self._area = np.repeat(weights * 2 * np.pi / around, around)
 
-    def multiply(self, alm: np.ndarray, factor: np.ndarray, lmax: int, spin: int) -> np.ndarray:
-        """For harmonics (..., mode), or with spin 2 for (..., E and B, mode)."""
-        fields, weights, own = (
-            alm.reshape(-1, 1 + bool(spin), alm.shape[-1]),
+    def multiply(
+        self, alm: np.ndarray, factor: np.ndarray, lmax: int, spin: int, before: Scale = 1, after: Scale = 1
+    ) -> np.ndarray:
+        """For harmonics (..., mode), or with spin 2 for (..., E and B, mode).
+
+        `before` and `after` are factors on the harmonics, which broadcast against them.
+        """
+        shape = alm.shape[: -1 - bool(spin)]
+        weights, own, found = (
             factor * self._area,
             lmax_of(alm),
+            np.empty((*alm.shape[:-1], count_modes(lmax))),
         )
-        found = []
-        for field in to_complex(fields):  # a map at a time stays in cache
+        first, last = np.broadcast_to(before, alm.shape), np.broadcast_to(after, found.shape)
+        for index in np.ndindex(shape):  # a map at a time stays in cache
+            field = to_complex(np.atleast_2d(alm[index] * first[index]))
             maps = ducc0.sht.synthesis(alm=field, lmax=own, spin=spin, **self.geometry)
             maps *= weights
-            found.append(ducc0.sht.adjoint_synthesis(map=maps, lmax=lmax, spin=spin, **self.geometry))
-        return from_complex(np.array(found), lmax).reshape(*alm.shape[:-1], -1)
-
-    def purify(self, alm: np.ndarray, window: np.ndarray, lmax: int) -> np.ndarray:
-        """What `pure_modes` finds of E or of B (..., mode), under a window that is a map on these rings."""
-        raised = alm * per_mode(gain(multipoles(lmax_of(alm))))
-        return self.multiply(raised, window, lmax, 0) / per_mode(gain(multipoles(lmax)))
+            field = ducc0.sht.adjoint_synthesis(map=maps, lmax=lmax, spin=spin, **self.geometry)
+            found[index] = from_complex(field, lmax) * last[index]
+        return found
 
 
 def ring_geometry(theta: np.ndarray, around: int) -> Geometry:

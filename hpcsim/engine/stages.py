@@ -16,6 +16,7 @@ from hpcsim.engine.runs.outputs import replacing
 from hpcsim.engine.runs.plan import check_disk
 from hpcsim.engine.runs.run import Run
 from hpcsim.engine.store import Store
+from hpcsim.engine.training.model import Model
 from hpcsim.engine.training.threads import one_thread
 
 
@@ -64,7 +65,12 @@ def _reduce(run: Run, resources: Resources, journal: Journal) -> None:
 def _train(run: Run, resources: Resources, journal: Journal) -> None:
     run.require("train")
     provenance.note_stage(run.folder, "train")
+    for name in run.untrained():
+        if not run.study.has_weights(name):
+            run.store_model(name, Model({}, [], []))
     size, threads, names = resources.training_ranks, 1, run.untrained()
+    if not names:
+        return
     if not horovod.is_built():
         if resources.launcher and size > 1:
             raise UserError(
@@ -99,8 +105,8 @@ def _report(run: Run, resources: Resources, journal: Journal) -> None:
     provenance.note_stage(run.folder, "report")
     with one_thread():
         page = run.study.report(run)
-    for name, tests in page.tests.items():
-        run.store_model(name, replace(run.model(name), tests=tests))
+    for name in page.tests.keys() & run.study.models():
+        run.store_model(name, replace(run.model(name), tests=page.tests[name]))
     appendix = {
         "The job": (run.folder / "job.toml").read_text(),
         "Software and outside data": json.dumps(provenance.read(run.folder), indent=1),

@@ -65,7 +65,7 @@ class Group:
     `settings` is all that the values depend on; when it changes, the group is stale. It holds what JSON
     can, and sections of the job as `recorded` gives them. A job may ask for fewer variables than are stored.
     A reduced or scored group also depends on the simulated group of its name, or on `source`. A scored
-    group depends on its `model` too. The engine adds those.
+    group depends on any `model` too. The engine adds those.
     `labels` are coordinates for xarray, by axis.
     """
 
@@ -161,6 +161,10 @@ class Study(Protocol):
 
     def models(self) -> Mapping[str, Mapping[str, Any]]:
         """The settings of each network to train, by name. The engine adds those of its data."""
+
+    def has_weights(self, model: str) -> bool:
+        """One without needs no lesson. Its file holds only its context and its tests."""
+        return True
 
     def lesson(self, model: str, reduced: Reader) -> Lesson:
         """The untrained network and its data: the reduced group of its name, or else `train`. torch is seeded."""

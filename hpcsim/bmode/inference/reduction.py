@@ -32,7 +32,7 @@ class Reducer:
         needlet_bias: float = 0.05,
     ) -> None:
         self.observatory, self.methods, self.needlet_bias = observatory, methods, needlet_bias
-        self._window, self._whole_window = window[LMIN : observatory.lmax + 1], per_mode(window[LMIN:])
+        self._window = window[LMIN : observatory.lmax + 1]
         self._mode_window, self._unused = per_mode(self._window), count_modes(observatory.scales.lmin - 1)
         self._first_mask = observatory.first_mask and observatory.first_mask()
         self._decoupling = observatory.scales.members @ observatory.coverage.decoupling(0)
@@ -59,15 +59,15 @@ class Reducer:
 
     def from_harmonics(self, alm: np.ndarray) -> Arrays:
         """Full-sky harmonics (sky, channel, mode) under the window, in float64."""
-        observatory = self.observatory
         if self._first_mask:
             alm = self._first_mask.apply(alm / self._mode_window) * self._mode_window
-        elif observatory.cut:
-            alm = observatory.coverage.pure(alm / self._whole_window, observatory.beams) * self._mode_window
-        return self.from_pure(alm)
+        return self._reduce(alm)
 
     def from_pure(self, alm: np.ndarray) -> Arrays:
-        """The same for pure harmonics."""
+        """The same for pure harmonics with no window."""
+        return self._reduce(alm * self._mode_window)
+
+    def _reduce(self, alm: np.ndarray) -> Arrays:
         matrix, weights, cleaned = _pixel_ilc(alm, self._unused)
         matrix *= (alm.shape[-1] - self._unused) / (4 * np.pi)  # the mean over the sphere, by Parseval
         cl = self.spectrum(cleaned)

@@ -39,7 +39,7 @@ def check_frames(sky: Observation) -> list[str]:
     """Refuse a map whose Galaxy lies where another frame would put it. Returns cautions."""
     confirmed = sky.coverage.is_cut  # a footprint may well avoid the plane
     plane = _PLANE_IN_FOOTPRINT if sky.coverage.is_cut else _PLANE
-    for e_and_b, frame, source in reversed(list(zip(sky.plain, sky.frames, sky.sources, strict=True))):
+    for e_and_b, frame, source in reversed(list(zip(sky.pure, sky.frames, sky.sources, strict=True))):
         if not e_and_b.any():  # a template may be empty in a channel
             continue
         found = flatness(e_and_b, frame, sky.coverage)

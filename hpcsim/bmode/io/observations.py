@@ -86,6 +86,7 @@ class Observation:
     instrument: Instrument
     coverage: WholeSky
     is_template: bool = False  # a foreground alone: no noise, beam or pixel window, and aliasing does no harm
+    needs_plain: bool = True  # or else the pure harmonics stand in
 
     @property
     def sources(self) -> list[str]:
@@ -118,7 +119,7 @@ class Observation:
         """Pure, (split, channel, E and B, mode)."""
         return self._splits[1]
 
-    @property
+    @cached_property
     def seen(self) -> Seen:
         """As a batch of one sky. Each null sets a split against the mean of those before it."""
         count = len(self.maps[0])
@@ -157,7 +158,7 @@ class Observation:
             return np.empty(0)
         if one.conventions.polcconv == "IAU":
             stokes = stokes * [[1], [-1]]
-        alm = windowing.harmonics(stokes, self.coverage, one.frame, limit)
+        alm = windowing.harmonics(stokes, self.coverage, one.frame, limit, plain=self.needs_plain)
         alm = alm * (unit.scale * self.instrument.uk_cmb_per(unit.base, channel))
         window = self.instrument.beams(lmax)[channel] * pixel_window(nside, lmax)[LMIN:]
         return alm if self.is_template else alm / per_mode(window)
@@ -254,8 +255,8 @@ def _unit_of(source: str, values: np.ndarray, given: str | None) -> Unit:
 
 
 def _stokes_of(source: str, values: np.ndarray) -> np.ndarray:
-    rows = [getattr(row, "value", row) for row in values] if np.iterable(values) else values
-    stokes: np.ndarray = np.ma.asarray(rows, float).filled(np.nan)
+    bare = [getattr(row, "value", row) for row in values] if isinstance(values, list | tuple) else values
+    stokes: np.ndarray = np.ma.asarray(getattr(bare, "value", bare), float).filled(np.nan)
     if stokes.ndim != 2 or len(stokes) not in (2, 3) or not hp.isnpixok(stokes.shape[1]):
         raise UserError(
             f"{source} has the shape {stokes.shape}. Give Q and U, or I, Q and U, as HEALPix maps."

@@ -268,9 +268,9 @@ class Assembly:
         ]
         effects = f", and the effects {', '.join(simulation.effects)}" * bool(simulation.effects)
         return [
-            f"The Galaxy is like the training foreground, {simulation.foreground}.",
+            *[f"The Galaxy is like the training foreground, {simulation.foreground}."] * bool(job.networks),
             f"Each channel has a Gaussian beam and {bands}{effects}.{measured}",
-            *(flaws if job.uses_robust else perfect),
+            *(flaws if job.uses_robust or job.answers_with_parametric else perfect),
             *self._folder_assumptions(),
             *[f"The table's columns {', '.join(unused)} have no effect."] * bool(unused),
         ]

@@ -5,7 +5,7 @@ from typing import Any
 from hpcsim.bmode.galaxy import FAMILY, FAMILY_VERSION
 from hpcsim.bmode.harmonics import count_modes
 from hpcsim.bmode.instrument.tables import FIELDS
-from hpcsim.bmode.pipeline.settings import BModeJob
+from hpcsim.bmode.pipeline.settings import LEAST_REALIZATIONS, BModeJob
 from hpcsim.bmode.pipeline.surveys import BANDS_RECORD, hits_settings
 from hpcsim.bmode.sky.footprint import FOOTPRINT_VERSION
 from hpcsim.bmode.sky.observatory import Observatory
@@ -14,6 +14,7 @@ from hpcsim.bmode.sky.priors import PRIORS, Prior, flat
 from hpcsim.bmode.sky.sets import CALIBRATION_LIMITS, SkySet, repeats_of
 from hpcsim.bmode.theory import TERMS
 from hpcsim.engine.job import Default, recorded
+from hpcsim.engine.report.intervals import LIMITS
 from hpcsim.engine.study import Group, Table, Variable
 
 CHUNK_BYTES = 26_000_000
@@ -52,9 +53,10 @@ def sky_sets(job: BModeJob) -> dict[str, SkySet]:
             **usual | own,
         )
 
-    galaxies = max(simulation.realizations // per_galaxy, 10)
+    size = simulation.realizations if job.networks else LEAST_REALIZATIONS
+    galaxies = max(size // per_galaxy, 10)
     sets = [
-        like_training("train", simulation.realizations, prior, galaxies),
+        like_training("train", size, prior, galaxies),
         on_grid("evaluation", evaluation.foregrounds, evaluation.r, crossed=True),
     ]
     for number, case in enumerate(evaluation.stress, 1):
@@ -89,6 +91,14 @@ def chunked(
     """Chunks of a multiple of `step` rows, within CHUNK_BYTES and `most` rows where that is possible."""
     rows = min(CHUNK_BYTES // Table(axis, length, 1, variables).row_bytes, most, length // MIN_CHUNKS)
     return Table(axis, length, max(rows // step, 1) * step, variables)
+
+
+def fit_shapes(band: dict[str, int]) -> dict[str, tuple[dict[str, int], str]]:
+    """The axes and the unit of what every estimator of r stores for a test sky."""
+    shapes = dict.fromkeys(["bandpowers", "bandpower_sigma"], (band, "uK_CMB^2"))
+    shapes |= dict.fromkeys(["r", "r_fixed_lensing", "lensing"], ({"quantile": len(LIMITS)}, "1"))
+    shapes["r_unbounded"] = ({"moment": 2}, "1")
+    return shapes | dict.fromkeys(["detected", "refused", "p_value"], ({}, "1"))
 
 
 def _skies_table(observatory: Observatory, sky_set: SkySet) -> Table:
@@ -141,7 +151,7 @@ def _simulation_settings(job: BModeJob, observatory: Observatory, sky_set: SkySe
             }
         return settings | {"simulation": recorded(job.simulation, without=_OF_TRAINING), sky_set.name: own}
     if sky_set.name == "train":
-        return settings | {"simulation": recorded(job.simulation)}
+        return settings | {"simulation": recorded(job.simulation) | {"realizations": sky_set.size}}
     shared = recorded(job.simulation, without={"realizations", "realizations_per_galaxy", "r_prior"})
     return settings | {"simulation": shared, "evaluation": {"calibration": sky_set.size}}
 

@@ -1,6 +1,6 @@
 """The stores of `robust`: the samples that it learns from, and what it finds in each test sky."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,8 +10,8 @@ import numpy as np
 from hpcsim.bmode.harmonics import count_modes, per_mode
 from hpcsim.bmode.inference.cleaning.separation import Separator
 from hpcsim.bmode.pipeline.assembly import Assembly
-from hpcsim.bmode.pipeline.layout import chunked, coverage_settings
-from hpcsim.bmode.pipeline.stored import Skies
+from hpcsim.bmode.pipeline.layout import chunked, coverage_settings, fit_shapes
+from hpcsim.bmode.pipeline.stored import Skies, stacked_rows
 from hpcsim.bmode.sky.observe import BLOCK, blocks
 from hpcsim.bmode.sky.sets import SkySet
 from hpcsim.bmode.theory import Theory
@@ -26,11 +26,6 @@ if TYPE_CHECKING:
 
 METHOD = 3  # 1 was the network of 0.1.0, which read spectra
 _MODES_PER_TASK = 500_000
-_FITTED = ("r", "r_fixed_lensing", "lensing")
-
-
-def _stacked(rows: Sequence[Mapping[str, Any]]) -> Arrays:
-    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
 class RobustStages:
@@ -85,10 +80,7 @@ class RobustStages:
         scales, groups = self._observatory.scales, []
         edges, cost = scales.edges, count_modes(self._observatory.reach)
         shapes = dict.fromkeys(["cl", "cl_sigma"], ({"ell": len(scales.ell)}, "uK_CMB^2"))
-        shapes |= dict.fromkeys(["bandpowers", "bandpower_sigma"], ({"band": len(edges) - 1}, "uK_CMB^2"))
-        shapes |= dict.fromkeys(_FITTED, ({"quantile": len(LIMITS)}, "1"))
-        shapes["r_unbounded"] = ({"moment": 2}, "1")
-        shapes |= dict.fromkeys(["detected", "refused", "p_value", "r_rank"], ({}, "1"))
+        shapes |= fit_shapes({"band": len(edges) - 1}) | {"r_rank": ({}, "1")}
         labels: dict[str, Any] = {"ell": scales.ell.tolist(), "band": edges[:-1], "quantile": list(LIMITS)}
         for name, one in self._sets.items():
             if name != "train":
@@ -133,5 +125,5 @@ class RobustStages:
                 skies.read("r", block), *(robust(view, priors) for view in views), strict=True
             ):
                 summaries = [self._summary(finding, r, limit) for finding in findings]
-                found.append(_stacked(summaries) if skies.set.crossed else summaries[0])
-        return _stacked(found)
+                found.append(stacked_rows(summaries) if skies.set.crossed else summaries[0])
+        return stacked_rows(found)

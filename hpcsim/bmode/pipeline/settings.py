@@ -15,7 +15,7 @@ from hpcsim.engine.job import Job, Settings, Storage
 from hpcsim.engine.parts import Parts, refuse_unused
 
 MIN_BEAM = 1e-4  # at lmax; float32 maps lose what a wider beam leaves
-MAX_REALIZATIONS = 100_000_000
+LEAST_REALIZATIONS, MAX_REALIZATIONS = 20, 100_000_000
 
 
 class Cosmology(Settings):
@@ -42,7 +42,7 @@ class Sky(Settings):
     """The HEALPix resolution of the simulated maps."""
     lmin: int | None = Field(default=None, ge=2)
     """No multipole below it is used. By default, the lowest that the footprint resolves."""
-    lmax: int = Field(default=47, ge=16, le=256)
+    lmax: int = Field(default=47, ge=16, le=320)
     """The highest multipole: up to 3 nside − 1, or 2.5 nside above nside 16, where the harmonic analysis
     stops converging."""
     beam_fwhm_deg: float = Field(default=9.0, ge=0)
@@ -70,8 +70,8 @@ class Sky(Settings):
 
 
 class Simulation(Settings):
-    realizations: int = Field(default=20_000, ge=20, le=MAX_REALIZATIONS)
-    """The number of skies, for training, validation and test together."""
+    realizations: int = Field(default=20_000, ge=LEAST_REALIZATIONS, le=MAX_REALIZATIONS)
+    """The number of skies, for training, validation and test together. A job with no network makes 20."""
     storage: Storage = "maps"
     """`maps` stores every sky. `seeds` stores no CMB or noise, and the reduce stage draws them."""
     foreground: TrainingSky = "random"
@@ -142,10 +142,11 @@ class RobustTraining(Settings):
 
 
 class Training(Settings):
-    estimators: Annotated[list[Literal["robust", "paper"]], Distinct] = Field(
+    estimators: Annotated[list[Literal["robust", "paper", "parametric"]], Distinct] = Field(
         default=["robust", "paper"], min_length=1
     )
-    """The networks to train: `robust`, `paper` or both. `robust` needs a random foreground and four frequencies."""
+    """The networks to train: `robust`, `paper` or both. `robust` needs a random foreground and four frequencies.
+    `parametric` is scored wherever it serves, and needs no training; listed without `robust`, it answers `apply`."""
     seed: int = Field(default=0, ge=0)
     """The seed of the first weights, and of the order of samples."""
     max_epochs: int = Field(default=1500, ge=1)
@@ -169,12 +170,27 @@ class BModeJob(Job):
     priors: PriorSettings = PriorSettings()
     _is_retired: bool = PrivateAttr(default=False)
     _has_first_mask: bool = PrivateAttr(default=False)
+    _scores_parametric: bool = PrivateAttr(default=True)
 
-    def as_made(self, *, is_retired: bool, has_first_mask: bool) -> Self:
+    def as_made(self, *, is_retired: bool, has_first_mask: bool, scores_parametric: bool) -> Self:
         """For a stored run with the robust or the mask of 0.1.0. Its work opens, and that network is not used."""
         job = self.model_copy()
         job._is_retired, job._has_first_mask = is_retired or has_first_mask, has_first_mask
+        job._scores_parametric = scores_parametric
         return job
+
+    @property
+    def scores_parametric(self) -> bool:
+        """Unless it is a stored run from before that estimator, or sees the whole sky."""
+        return self._scores_parametric and self.is_cut
+
+    @property
+    def networks(self) -> list[str]:
+        return [name for name in self.training.estimators if name != "parametric"]
+
+    @property
+    def answers_with_parametric(self) -> bool:
+        return "parametric" in self.training.estimators and not self.has_robust
 
     @property
     def has_first_mask(self) -> bool:

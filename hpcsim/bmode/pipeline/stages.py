@@ -68,7 +68,10 @@ def _reduce_batches(reducer: Reducer, skies: Skies, batches: Iterable[Batch]) ->
     reduce = reducer.from_maps if skies.are_maps else reducer.from_harmonics
     parts = []
     for batch in batches:
-        views = [reduce(skies.observed(batch, view).b) for view in range(len(batch.views))]
+        if skies.observatory.cut:
+            views = [reducer.from_pure(view.pure.b) for view in skies.views(batch, plain=False)]
+        else:
+            views = [reduce(skies.observed(batch, view).b) for view in range(len(batch.views))]
         part = _joined(np.stack, views, axis=1) if skies.set.crossed else views[0]
         parts.append(part | {"cmb": batch.cmb.b})
     out = _joined(np.concatenate, parts)

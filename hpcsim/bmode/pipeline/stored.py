@@ -1,9 +1,10 @@
 """The stored skies of a set, whether they were kept as maps or as seeds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -26,10 +27,15 @@ class Batch:
     views: list[list[Modes]]  # for each foreground of a crossed set, or once: one foreground a realization
 
 
+def stacked_rows(rows: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
 class Skies:
     def __init__(self, assembly: Assembly, sky_set: SkySet, sims: Reader, *, with_e: bool) -> None:
         self.observatory, self.set, self._sims = assembly.observatory, sky_set, sims
         self.are_maps = sky_set.as_maps
+        self._galaxies: dict[bool, list[Seen]] = {}
         theory = Theory(self.read("theory"), self.read("theory_e") if with_e else None)
         self.model = assembly.forward_model(sky_set, theory, self.read("window"), with_e=with_e)
 
@@ -76,15 +82,31 @@ class Skies:
         nulls = self.model.draw_nulls(block, self.observatory.splits)
         return nulls and self._bare(nulls)
 
-    def seen(self, rows: range) -> Iterator[tuple[np.ndarray, list[Seen]]]:
+    def _pure(self, sky: Modes) -> Modes:
+        return self._bare(sky).map(
+            lambda field: self.observatory.coverage.pure(field, self.observatory.beams)
+        )
+
+    def _see(self, sky: Modes, plain: bool) -> Seen:
+        return self.observatory.see(self._bare(sky)) if plain else Seen(*[self._pure(sky)] * 2)
+
+    def views(self, batch: Batch, *, plain: bool) -> list[Seen]:
+        """Without `plain`, the pure harmonics stand in for the plain ones."""
+        if not (self.observatory.coverage.is_cut and self.set.crossed and not self.model.effects):
+            return [self._see(self.observed(batch, view), plain) for view in range(len(batch.views))]
+        # Windowing is linear and slow, so the skies of a test grid share it for their CMB and noise.
+        if plain not in self._galaxies:
+            self._galaxies[plain] = [self._see(own[0].map(itemgetter(None)), plain) for own in batch.views]
+        rest = Modes.combine(lambda cmb, noise: cmb[:, None].astype(float) + noise, batch.cmb, batch.noise)
+        return list(map(self._see(rest, plain).plus, self._galaxies[plain]))
+
+    def seen(self, rows: range, *, plain: bool = True) -> Iterator[tuple[np.ndarray, list[Seen]]]:
         """For each block, the true CMB's pure B and each view of it."""
-        observatory = self.observatory
         for batch in self.batches(rows):
-            nulls = self.nulls(batch.rows)
-            nulls = nulls and nulls.map(lambda field: observatory.coverage.pure(field, observatory.beams))
-            views = (self._bare(self.observed(batch, view)) for view in range(len(batch.views)))
-            cmb = observatory.coverage.pure(self._bare(batch.cmb.only(e=False)).b)
-            yield cmb, [observatory.see(view)._replace(nulls=nulls) for view in views]
+            nulls = self.model.draw_nulls(batch.rows, self.observatory.splits)
+            nulls = nulls and self._pure(nulls)
+            cmb = self.observatory.coverage.pure(self._bare(batch.cmb.only(e=False)).b)
+            yield cmb, [view._replace(nulls=nulls) for view in self.views(batch, plain=plain)]
 
     def one(self, realization: int, view: int = 0) -> tuple[Modes, Modes, Modes | None]:
         """The harmonics of the observed channels, of the CMB and of the nulls, on the whole sky and with no window."""

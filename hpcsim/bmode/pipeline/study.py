@@ -12,6 +12,7 @@ import numpy as np
 from hpcsim.bmode.inference.reduction import Reducer
 from hpcsim.bmode.pipeline import layout
 from hpcsim.bmode.pipeline.assembly import Assembly
+from hpcsim.bmode.pipeline.parametric import PREFIX, ParametricStages
 from hpcsim.bmode.pipeline.robust import METHOD, RobustStages
 from hpcsim.bmode.pipeline.settings import BModeJob
 from hpcsim.bmode.pipeline.stages import reduce_rows, simulate_rows
@@ -55,14 +56,21 @@ class BModeStudy(Study):
         return as_recorded(job, sims, record("reduced/train")).as_made(
             is_retired=bool(trained) and trained.get("method") != METHOD,
             has_first_mask=job.is_cut and bool(sims) and "reach" not in sims,
+            scores_parametric=not sims or bool(record(f"scored/{PREFIX}evaluation")),
         )
 
     @cached_property
     def _robust(self) -> RobustStages:
         return RobustStages(self.assembly, self.sets)
 
+    @cached_property
+    def _parametric(self) -> ParametricStages:
+        return ParametricStages(self.assembly, self.sets)
+
     def check_files(self) -> None:
         _ = self.observatory.coverage, self.observatory.beams
+        if self.job.answers_with_parametric and (reason := self._parametric.why_not):
+            raise UserError(f"parametric cannot answer, since {reason}. Or train robust.")
         if unknown := [
             name for name in self.assembly.unused_columns if name not in self.job.instrument.ignore
         ]:
@@ -125,13 +133,19 @@ class BModeStudy(Study):
 
     def task_name(self, group: str, axis: str) -> str:
         # The dashboard shows the first twelve letters.
+        if group.startswith(PREFIX):
+            return "cross-spectra-parametric"
         name = {"train": "training", "robust": "robust-training"}.get(group, group.partition("-")[0])
         return f"{name}-skies-{'ilc' if axis == 'realization' else 'robust'}"
 
     def scored(self) -> list[Group]:
-        return self._robust.scored_groups() if self.job.uses_robust else []
+        groups = self._robust.scored_groups() if self.job.uses_robust else []
+        serves = self.job.scores_parametric and not self._parametric.why_not
+        return groups + (self._parametric.groups() if serves else [])
 
     def score(self, group: str, axis: str, rows: range, results: Results) -> dict[str, np.ndarray]:
+        if group.startswith(PREFIX):
+            return self._parametric.scores(group, rows, results.sims)
         return self._robust.scores(group, rows, results)
 
     def models(self) -> dict[str, dict[str, Any]]:
@@ -141,8 +155,12 @@ class BModeStudy(Study):
             "robust": recorded(training.robust, without={"skies"})
             | {"epochs": min(training.robust.epochs, training.max_epochs)},
         }
-        names = [name for name in training.estimators if name == "paper" or self.job.uses_robust]
-        return {name: own[name] | {"training.seed": training.seed} for name in names}
+        names = [name for name in self.job.networks if name == "paper" or self.job.uses_robust]
+        networks = {name: own[name] | {"training.seed": training.seed} for name in names}
+        return networks | ({"parametric": {}} if self.job.answers_with_parametric else {})
+
+    def has_weights(self, model: str) -> bool:
+        return model != "parametric"
 
     def lesson(self, model: str, reduced: Reader) -> Lesson:
         from hpcsim.bmode.pipeline.lessons import paper_lesson, robust_lesson
@@ -156,7 +174,7 @@ class BModeStudy(Study):
             "dropped": job.instrument.drop,
             "resolution": job.sky.model_dump(include={"nside", "lmin", "lmax", "beam_fwhm_deg"}),
         }
-        for_robust = {
+        for_apply = {
             "splits": job.noise.splits,
             "lensing": job.sky.lensing,
             "tau": job.cosmology.tau,
@@ -164,14 +182,14 @@ class BModeStudy(Study):
             "priors": plain(job.priors),
             "assumptions": self.assembly.assumptions,
         }
-        names = ["window", "theory", *["theory_e", "tau_slope"] * (model == "robust")]
+        names = ["window", "theory", *["theory_e"] * (model != "paper"), *["tau_slope"] * (model == "robust")]
         arrays = {name: sims.read("train", name) for name in names}
-        if model != "robust":
+        if model == "paper":
             return Context(arrays, notes)
         cut = observatory.coverage.arrays() if isinstance(observatory.coverage, CutSky) else {}
         for folder, own in {"footprint": cut, "curves": observatory.instrument.curves}.items():
             arrays |= {f"{folder}/{name}": array for name, array in own.items()}
-        return Context(arrays, notes | for_robust)
+        return Context(arrays, notes | for_apply)
 
     def report(self, results: Results) -> Page:
         from hpcsim.bmode.report.assessment import Assessment
@@ -181,7 +199,9 @@ class BModeStudy(Study):
             self.observatory,
             self.sets,
             results,
-            estimators=self.job.training.estimators,
+            estimators=self.job.networks,
+            parametric_groups={name: PREFIX + name for name, one in self.sets.items() if one.grid},
+            why_not_parametric=self._parametric.why_not,
             methods=layout.further_ilcs(self.job, self.sets["evaluation"]),
             needlet_bias=self.job.ilc.needlet_bias,
             draw=self.skies("evaluation", results.sims).one,
@@ -221,6 +241,8 @@ class BModeStudy(Study):
     def model_for(self, instrument: str | None, folder: Path) -> str:
         if instrument is not None:
             raise UserError("--instrument is for 21-cm spectra. Maps take --manifest.")
+        if self.job.answers_with_parametric:
+            return "parametric"
         if not self.job.has_robust:
             raise UserError(f"This run has no estimator robust, and {_ONLY_ROBUST}")
         if not self.job.uses_robust:
@@ -241,7 +263,7 @@ class BModeStudy(Study):
     def estimator(model: Model, sources: Mapping[str, Source]) -> Analyst:
         from hpcsim.bmode.pipeline.apply import Analyst
 
-        if model.name != "robust":
+        if model.name == "paper":
             raise UserError(f"This is not the model robust, and {_ONLY_ROBUST}")
         return Analyst(model)
 

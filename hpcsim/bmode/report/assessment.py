@@ -1,6 +1,6 @@
 """Every estimator on every test case of a finished run."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
@@ -11,7 +11,14 @@ import pandas as pd
 from hpcsim.bmode.harmonics import Modes, count_modes
 from hpcsim.bmode.inference.paper import Paper, Read
 from hpcsim.bmode.needlets import needlet_noise
-from hpcsim.bmode.report.scores import Estimate, bias_by_step, score, score_bands, score_fits
+from hpcsim.bmode.report.scores import (
+    Estimate,
+    bias_by_step,
+    score,
+    score_bands,
+    score_fits,
+    score_parametric,
+)
 from hpcsim.bmode.sky.observatory import Observatory
 from hpcsim.bmode.sky.sets import CALIBRATION_LIMITS, SkySet
 from hpcsim.bmode.theory import Theory
@@ -34,11 +41,16 @@ class Case:
     truth: np.ndarray  # (realization, step), on the whole sky
     estimates: dict[str, Estimate]
     scores: dict[str, dict[str, float]]
-    found: Read  # what robust made of each realization, by its name in scored.zarr
+    fits: dict[str, Read]  # what each estimator of r made of the realizations, by its name in scored.zarr
 
     @property
     def label(self) -> str:
         return f"{self.foreground} at r = {self.r:g}"
+
+    @property
+    def found(self) -> Read:
+        """By the estimator that answers."""
+        return next(iter(self.fits.values()))
 
     def is_covered(self, network: str) -> np.ndarray:
         """Whether its 68% interval holds the true C_ell, (realization, step)."""
@@ -63,6 +75,8 @@ class Assessment:
         results: Results,
         *,
         estimators: Sequence[str],
+        parametric_groups: Mapping[str, str],
+        why_not_parametric: str,
         methods: Sequence[str],
         needlet_bias: float,
         draw: Callable[[int, int], tuple[Modes, Modes, Modes | None]],
@@ -76,7 +90,15 @@ class Assessment:
         self.theory = Theory(results.sims.read("train", "theory")).up_to(observatory.lmax)
         self.ell = observatory.scales.ell
         self.networks = [name for name in ("robust", "paper") if name in estimators]
-        self.best = self.networks[0]
+        if (
+            not why_not_parametric
+            and np.isnan(results.scored.read(parametric_groups["evaluation"], "r")).all()
+        ):
+            why_not_parametric = "every test sky is too bright for its foreground model"
+        self.why_not_parametric, self._parametric_groups = why_not_parametric, parametric_groups
+        self.fitters = ["robust"] * ("robust" in estimators) + ["parametric"] * (
+            not why_not_parametric
+        )  # of r
         self._paper = Paper(observatory, results.model("paper")) if "paper" in estimators else None
 
     def sky(self, realization: int, model: int) -> tuple[np.ndarray, np.ndarray]:
@@ -116,6 +138,7 @@ class Assessment:
         stored, scored = (
             cache(partial(store.read, sky_set.name)) for store in (self.results.reduced, self.results.scored)
         )
+        parametric = cache(partial(self.results.scored.read, self._parametric_groups[sky_set.name]))
         for model, label in enumerate(sky_set.foregrounds if sky_set.crossed else [sky_set.label]):
             for r in sky_set.grid:
                 rows = np.flatnonzero(stored("r") == r)
@@ -135,13 +158,16 @@ class Assessment:
                     cl, sigma = found("cl"), found("cl_sigma")
                     estimates["robust"] = Estimate(cl, (cl - sigma, cl + sigma))
                 scores = {name: score(estimate, truth, spread) for name, estimate in estimates.items()}
-                if "robust" in self.networks:
-                    scores["robust"] |= score_bands(
-                        found("bandpowers"), found("bandpower_sigma"), truth @ scales.band_averages.T
-                    )
+                fits: dict[str, Read] = {}
+                if "robust" in self.fitters:
+                    fits["robust"] = found
+                    scores["robust"] |= score_bands(found, truth @ scales.band_averages.T)
                     scores["robust"] |= score_fits(found, r, lensing)
-                    scores["robust"]["refused"] = float(found("refused").mean())
-                yield Case(label, r, lensing, not sky_set.crossed, spread, truth, estimates, scores, found)
+                if "parametric" in self.fitters:
+                    own = np.flatnonzero(parametric("true_r") == r)
+                    fits["parametric"] = partial(_part, parametric, (own, model) if sky_set.crossed else own)
+                    scores["parametric"] = score_parametric(fits["parametric"], r, lensing)
+                yield Case(label, r, lensing, not sky_set.crossed, spread, truth, estimates, scores, fits)
 
     @cached_property
     def cases(self) -> list[Case]:

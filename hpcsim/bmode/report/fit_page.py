@@ -11,7 +11,7 @@ from hpcsim.bmode.report.figures import CL, ELL
 from hpcsim.bmode.report.result_figures import posterior_of_r
 from hpcsim.engine.report.chains import encode_chain
 from hpcsim.engine.report.intervals import LIMITS, POOR_FIT
-from hpcsim.engine.report.look import BAND, WIDTH, colour, legend, logarithmic, marked, panels, plain
+from hpcsim.engine.report.look import BAND, WIDTH, colour, legend, marked, panels, plain
 from hpcsim.engine.report.page import Figure, Page, Section
 
 _TESTS = ("chi_square", "degrees_of_freedom", "pooled_chi_square", "pooled_degrees_of_freedom", "p_value")
@@ -25,15 +25,16 @@ def _spectra(result: xr.Dataset) -> matplotlib.figure.Figure:
     labels = [plain(str(label)) for label in result.channel.values]
     sigma_of = result.spectra_sigma.values[:, pair_index(count).diagonal()]
     deepest = int(np.median(sigma_of, axis=0).argmin())
+    dl = result[["spectra", "spectra_sigma", "spectra_model"]] / result.spectra_of_unit_dl
     figure, grid = panels(-(-count // _COLUMNS), _COLUMNS, height=2.1, left=0.95, sharex=True)
     for channel, axis in enumerate(grid.flat[:count]):
         others = {"with itself": channel, f"with {labels[deepest]}": deepest}
         for index, (label, other) in enumerate(others.items()):
-            own = result.isel(pair=pair_index(count)[channel, other])
+            own = dl.isel(pair=pair_index(count)[channel, other])
             values, sigma = own.spectra.values, own.spectra_sigma.values
             axis.errorbar(ell, values, sigma, ms=2.5, lw=0.7, label=label, **marked(index))
             axis.plot(ell, own.spectra_model.values, color=colour(index), lw=1)
-        logarithmic(axis, linear_within=float(10 * sigma_of[:, channel].min()))
+        axis.axhline(0, color=BAND, lw=0.8)
         axis.set_title(labels[channel], fontsize=9)
         axis.tick_params(labelsize=8)
     for axis in grid.flat[count:]:
@@ -42,7 +43,7 @@ def _spectra(result: xr.Dataset) -> matplotlib.figure.Figure:
         axis.set_xlabel(ELL)
         axis.tick_params(labelbottom=True)
     for axis in grid[:, 0]:
-        axis.set_ylabel("Band power [µK²]")
+        axis.set_ylabel(r"$D_\ell^{BB}$ [µK²]")
     legend(figure, grid[0, 0])
     return figure
 
@@ -50,10 +51,10 @@ def _spectra(result: xr.Dataset) -> matplotlib.figure.Figure:
 def _residuals(result: xr.Dataset) -> matplotlib.figure.Figure:
     pulls = ((result.spectra - result.spectra_model) / result.spectra_sigma).values
     labels = [plain(str(label)) for label in result.channel.values]
-    figure = matplotlib.figure.Figure(figsize=(WIDTH * 0.7, WIDTH * 0.55), layout="constrained")
+    figure = matplotlib.figure.Figure(figsize=(WIDTH * 0.8, WIDTH * 0.6), layout="constrained")
     axis, sums = figure.subplots(), as_matrices(pulls.sum(axis=0)) / np.sqrt(len(pulls))
     lower = np.where(np.tri(len(labels)), sums, np.nan)
-    image = axis.imshow(lower, cmap="RdBu_r", vmin=-_MOST_SIGMAS, vmax=_MOST_SIGMAS)
+    image = axis.imshow(lower, cmap="RdBu_r", vmin=-_MOST_SIGMAS, vmax=_MOST_SIGMAS, aspect="auto")
     axis.set_xticks(range(len(labels)), labels, rotation=90, fontsize=8)
     axis.set_yticks(range(len(labels)), labels, fontsize=8)
     figure.colorbar(image, label="Data less model over all bins, in sigmas", extend="both")
@@ -127,7 +128,7 @@ def fit_page(result: xr.Dataset) -> Page:
     )
     spectra = Figure(
         "spectra",
-        "The band powers, and the best fit as lines. The scale is linear near zero.",
+        "The band powers, and the best fit as lines.",
         _spectra(result),
     )
     residuals = Figure("residuals", "What the best fit leaves of every pair of channels.", _residuals(result))

@@ -58,6 +58,7 @@ def summarise(fit: CrossFit, sampled: Sampled, *, wanted: int) -> xr.Dataset:
     table = np.vstack([samples.quantiles(list(LIMITS.values())), fit.peak.point]).T
     lensing, tensors = (bands.windows @ cl[: len(spectra.multipoles)] for cl in sky.templates)
     amplitude = posteriors.lensing.median if fit.options.is_lensing_free else fit.options.lensing
+    ell = spectra.multipoles
     by_pair = {"spectra": spectra.bandpowers, "spectra_sigma": spectra.sigma, "spectra_model": fit.model}
     variables = {
         **{
@@ -82,6 +83,7 @@ def summarise(fit: CrossFit, sampled: Sampled, *, wanted: int) -> xr.Dataset:
         "bandpower_windows": (("band", "multipole"), bands.windows),
         "cl_theory": ("band", amplitude * lensing + posteriors.r.median * tensors, _POWER),
         "cl_lensing": ("band", fit.options.lensing * lensing, _POWER),
+        "spectra_of_unit_dl": ("band", spectra.binned(2 * np.pi / (ell * (ell + 1))).mean(axis=1)),
         **{name: (("band", "pair"), values, _POWER) for name, values in by_pair.items()},
     }
     axes = {

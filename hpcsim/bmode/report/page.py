@@ -16,6 +16,11 @@ _SCORES = (
     "rms error in the same units: the true theory curve, which measures nothing, scores 1. coverage68 is the "
     "share of true values inside the 68% intervals. metrics.csv holds every score."
 )
+_COVARIANCE = (
+    "hpcsim apply gives no number for a sky that parametric fits poorly. scatter_ratio is the cross-spectra's scatter "
+    "between realizations over their analytic error, and chi_square_ratio the fit's chi-square for each degree of "
+    "freedom."
+)
 
 
 def _ends(assessment: Assessment) -> dict[float, list[Case]]:
@@ -37,11 +42,12 @@ def _table(cases: list[Case], columns: dict[str, tuple[str, str]]) -> pd.DataFra
     return pd.DataFrame(rows).dropna(axis=1, how="all")
 
 
-def _forecast(assessment: Assessment) -> Section:
-    tables = {
+def _forecast(assessment: Assessment, estimator: str) -> Section:
+    tables: dict[str, tuple[str, ...]] = {
         "With no tensor modes:": (
             "r_upper95",
             "r_upper95_fixed_lensing",
+            "r_unbounded_sigma",
             "r_bias_sigma",
             "r_false_detection",
             "refused",
@@ -64,17 +70,29 @@ def _forecast(assessment: Assessment) -> Section:
     }
     cases = assessment.cases
     parts: list[str | pd.DataFrame | Figure] = [
-        "The posterior of r has a flat prior, with lensing fitted beside it and tau integrated out. Limits, medians "
-        f"and widths are medians over {len(cases[0].truth)} realizations. A detection is a density at r = 0 below "
-        "exp(-4.5) of the peak. bias_sigma is the band powers' mean error over their stated error, and "
-        "r_bias_sigma that of r with no prior. poor_fit is the "
-        "share of skies that lensing plus tensors does not fit. refused is the share that hpcsim apply would turn "
-        "down; they count in the scores all the same."
+        "The posterior of r has a flat prior, with lensing fitted beside it. Limits, medians and widths are medians "
+        f"over {len(cases[0].fits[estimator]('r'))} realizations. A detection is a density at r = 0 below exp(-4.5) "
+        "of the peak, in a sky that the model fits. bias_sigma is the band powers' mean error over their stated error, "
+        "and r_bias_sigma that of r with no prior. poor_fit is the share of skies that the model does not fit, and "
+        "refused the share that hpcsim apply would turn down; they count in the scores all the same."
     ]
-    chosen = [case for case in cases if case.r == 0], [case for case in cases if case.r > 0], cases
-    for (title, metrics), rows in zip(tables.items(), chosen, strict=True):
-        parts += [title, _table(rows, {metric: ("robust", metric) for metric in metrics})] if rows else []
-    return Section("Forecast", parts)
+    if estimator == "parametric":
+        tables["Its analytic covariance:"] = (
+            "r_unbounded_sigma",
+            "r_unbounded_scatter",
+            "scatter_ratio",
+            "chi_square_ratio",
+        )
+        parts.append(_COVARIANCE)
+    chosen = (
+        [case for case in cases if case.r == 0],
+        [case for case in cases if case.r > 0],
+        cases,
+        assessment.grid(),
+    )
+    for (title, metrics), rows in zip(tables.items(), chosen, strict=False):
+        parts += [title, _table(rows, {metric: (estimator, metric) for metric in metrics})] if rows else []
+    return Section(f"Forecast of {estimator}", parts)
 
 
 def _r_and_lensing(assessment: Assessment) -> Section:
@@ -138,13 +156,14 @@ def _bias(assessment: Assessment) -> Section:
 
 
 def _calibration(assessment: Assessment, checks: list[Check]) -> Section:
-    parts: list[str | pd.DataFrame | Figure] = [
-        Figure(
-            "coverage",
-            "How often the 68% interval holds the realization's true C_ell, over all values of r.",
-            forecast_figures.coverage(assessment.ell, assessment.grid(), list(reversed(assessment.networks))),
+    parts: list[str | pd.DataFrame | Figure] = []
+    if networks := list(reversed(assessment.networks)):
+        caption = "How often the 68% interval holds the realization's true C_ell, over all values of r."
+        parts.append(
+            Figure(
+                "coverage", caption, forecast_figures.coverage(assessment.ell, assessment.grid(), networks)
+            )
         )
-    ]
     if assessment.ranks:
         caption = (
             "Fresh skies of the training family. A calibrated posterior stays within the band (two sigma)."
@@ -158,12 +177,16 @@ def _side_by_side(assessment: Assessment) -> Section:
     parts: list[str | pd.DataFrame | Figure] = [_SCORES]
     for metric in ("bias_cv", "rms_cv", "coverage68"):
         columns = {name: (name, metric) for name in reversed(assessment.cases[0].scores)}
-        parts += [f"{metric}:", _table(assessment.cases, columns)]
+        parts += (
+            [f"{metric}:", table] if len((table := _table(assessment.cases, columns)).columns) > 2 else []
+        )
+    if reason := assessment.why_not_parametric:
+        parts.append(f"The estimator parametric gives no number here, since {reason}.")
     return Section("The estimators side by side", parts)
 
 
 def _single_skies(assessment: Assessment) -> Figure:
-    best = assessment.best
+    best = assessment.networks[0]
     worst = max(assessment.grid(), key=lambda case: case.scores[best]["rms_cv"]).foreground
     cases = [case for case in assessment.grid() if case.foreground == worst]
     shown = [(case, sky) for sky in range(6) for case in cases if sky < len(case.truth)][:6]
@@ -174,7 +197,7 @@ def _single_skies(assessment: Assessment) -> Figure:
 
 
 def _spectra(assessment: Assessment) -> list[Section]:
-    ell, best = assessment.ell, assessment.best
+    ell, best = assessment.ell, assessment.networks[0]
     means, matrices = [_single_skies(assessment)], []
     for r in assessment.sets["evaluation"].grid:
         cases = assessment.grid(r)
@@ -222,24 +245,25 @@ def _training(assessment: Assessment) -> Section:
 
 
 def report(assessment: Assessment, assumptions: list[str]) -> Page:
-    by_network = {name: answer.checks(assessment, name) for name in assessment.networks}
-    checks, has_r = [check for own in by_network.values() for check in own], assessment.best == "robust"
+    names, has_network = dict.fromkeys([*assessment.fitters, *assessment.networks]), bool(assessment.networks)
+    by_name = {name: answer.checks(assessment, name) for name in names}
+    checks = [check for own in by_name.values() for check in own]
     sections = [
-        *([_r_and_lensing(assessment)] if has_r else []),
-        _bias(assessment),
+        *([_r_and_lensing(assessment)] if assessment.fitters else []),
+        *([_bias(assessment)] if has_network else []),
         _calibration(assessment, checks),
-        *([_forecast(assessment)] if has_r else []),
+        *(_forecast(assessment, name) for name in assessment.fitters),
         _side_by_side(assessment),
-        *_spectra(assessment),
+        *(_spectra(assessment) if has_network else []),
         _maps(assessment),
-        _training(assessment),
+        *([_training(assessment)] if has_network else []),
     ]
     return Page(
         title="The CMB B-mode spectrum",
-        headline=answer.headline(assessment, by_network[assessment.best]),
+        headline=answer.headline(assessment, next(iter(by_name.values()), [])),
         sections=sections,
         assumptions=assumptions,
         cautions=calibration.cautions(checks),
         metrics=assessment.metrics,
-        tests={name: calibration.for_model(own) for name, own in by_network.items()},
+        tests={name: calibration.for_model(own) for name, own in by_name.items()},
     )

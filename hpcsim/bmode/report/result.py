@@ -1,5 +1,6 @@
 """The page of one sky's result."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ from healpy import UNSEEN
 
 from hpcsim.bmode.inference.likelihood.posterior import DETECTION
 from hpcsim.bmode.inference.spectra.cleaned import CleanedSky
-from hpcsim.bmode.io.bandpowers import encode_sacc
+from hpcsim.bmode.io.bandpowers import encode_cross_spectra, encode_sacc
 from hpcsim.bmode.io.fits import encode_maps
 from hpcsim.bmode.report import figures, result_figures
+from hpcsim.bmode.report.cross import both_estimators, cross_spectra_of
+from hpcsim.bmode.report.fit_page import fit_page
 from hpcsim.engine.arrays import encode_arrays
 from hpcsim.engine.report.intervals import LIMITS, POOR_FIT
 from hpcsim.engine.report.page import Figure, Page, Section
@@ -98,7 +101,7 @@ def _null_tests(result: xr.Dataset) -> tuple[list[Section], dict[str, Any]]:
     return [section], {"null_tests": {"p_value": float(result.null_p_value), **table.to_dict("list")}}
 
 
-def _e_modes(result: xr.Dataset) -> tuple[Section, dict[str, Any]]:
+def _e_modes(result: xr.Dataset) -> tuple[list[Section], dict[str, Any]]:
     names = ("e_ell_min", "e_ell_max", "ee", "ee_sigma", "ee_theory", "eb", "eb_sigma")
     table = pd.DataFrame({name.removeprefix("e_"): result[name].values for name in names})
     p = float(result.e_p_value)
@@ -111,10 +114,11 @@ def _e_modes(result: xr.Dataset) -> tuple[Section, dict[str, Any]]:
         f"angles is {float(result.angle_deg):.2f} ± {float(result.angle_sigma_deg):.2f} degrees."
     )
     section = Section("E modes", [Figure("e-modes", caption, result_figures.e_modes(table)), about, table])
-    return section, {"e_modes": {"p_value": p, **table.to_dict("list")}}
+    angle = {name: float(result[name]) for name in ("angle_deg", "angle_sigma_deg")}
+    return [section], {"e_modes": {"p_value": p, **table.to_dict("list")}, **angle}
 
 
-def result_page(result: xr.Dataset) -> Page:
+def _robust_page(result: xr.Dataset) -> Page:
     fitted = {
         name: {limit: float(result[f"{name}_{limit}"]) for limit in LIMITS}
         for name in ("r", "lensing", "r_fixed_lensing")
@@ -143,31 +147,22 @@ def result_page(result: xr.Dataset) -> Page:
         "freedom: p = {p_value:.2g}."
     )
     matrices = {"covariance": result.bandpower_covariance.values, "windows": result.bandpower_windows.values}
-    matrices["multipole"], (nulls, null_numbers) = result.multipole.values, _null_tests(result)
-    e_modes, e_numbers = _e_modes(result)
+    matrices["multipole"] = result.multipole.values
     numbers: dict[str, Any] = {name: result[name].values.tolist() for name in _SPECTRA} | fitted
-    numbers |= (
-        null_numbers
-        | e_numbers
-        | {
-            "r_unbounded": {"estimate": float(result.r_unbounded), "sigma": float(result.r_unbounded_sigma)},
-            "detected": bool(result.detected),
-            "bandpowers": {name: values.tolist() for name, values in (bands | matrices).items()},
-            "goodness_of_fit": fit,
-            "angle_deg": float(result.angle_deg),
-            "angle_sigma_deg": float(result.angle_sigma_deg),
-            "units": "uK_CMB^2",
-            "channels": channels,
-        }
-    )
+    numbers |= {
+        "r_unbounded": {"estimate": float(result.r_unbounded), "sigma": float(result.r_unbounded_sigma)},
+        "detected": bool(result.detected),
+        "bandpowers": {name: values.tolist() for name, values in (bands | matrices).items()},
+        "goodness_of_fit": fit,
+        "units": "uK_CMB^2",
+        "channels": channels,
+    }
     return Page(
-        title="B modes of your sky",
+        title="",
         headline=_headline(result, fitted),
         sections=[
             Section("r", [posterior, pd.DataFrame(fitted).T.reset_index(names="")]),
             Section("Spectrum", [spectrum, quality.format(**fit), pd.DataFrame(bands)]),
-            e_modes,
-            *nulls,
             Section(
                 "Cleaned map",
                 [sky, "The weights are those of the ILC that the network corrects.", pd.DataFrame(channels)],
@@ -177,4 +172,40 @@ def result_page(result: xr.Dataset) -> Page:
         cautions=result.cautions,
         result=numbers,
         attachments=_attachments(result),
+    )
+
+
+def _page_without_r(result: xr.Dataset) -> Page:
+    return Page(
+        title="",
+        headline="No r is given, since the foreground model does not describe these maps. Their cross-spectra are in "
+        "cross_spectra.sacc, which hpcsim fit takes with other models, channels and multipoles.",
+        sections=[],
+        assumptions=result.assumptions,
+        cautions=result.cautions,
+        result={
+            "r": None,
+            "lensing": None,
+            "detected": False,
+            "goodness_of_fit": {"p_value": float(result.p_value)},
+        },
+    )
+
+
+def result_page(result: xr.Dataset) -> Page:
+    """That of the estimator that answered, and then what both share."""
+    is_robust = "cleaned_b" in result
+    page = (_robust_page if is_robust else fit_page if "posterior" in result else _page_without_r)(result)
+    sections, numbers = list(page.sections), {"estimator": "robust" if is_robust else "parametric"}
+    for more, own in (both_estimators(result), _e_modes(result), _null_tests(result)):
+        sections, numbers = sections + more, numbers | own
+    return replace(
+        page,
+        title="B modes of your sky",
+        sections=sections,
+        result={**(page.result or {}), **numbers},
+        attachments={
+            **page.attachments,
+            "cross_spectra.sacc": encode_cross_spectra(cross_spectra_of(result)),
+        },
     )

@@ -37,8 +37,8 @@ def score(estimate: Estimate, truth: np.ndarray, cosmic_variance: np.ndarray) ->
     return {name: float(value) for name, value in scores.items()}
 
 
-def score_bands(bandpowers: np.ndarray, sigma: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    bias = abs(np.mean(bandpowers - truth, axis=0)) / sigma.mean(axis=0)
+def score_bands(read: Callable[[str], np.ndarray], truth: np.ndarray) -> dict[str, float]:
+    bias = abs(np.mean(read("bandpowers") - truth, axis=0)) / read("bandpower_sigma").mean(axis=0)
     return {"bias_sigma": float(bias.mean()), "bias_sigma_max": float(bias.max())}
 
 
@@ -54,13 +54,33 @@ def score_fits(read: Callable[[str], np.ndarray], r: float, lensing: float | Non
     for ending, limits in (("", free), ("_fixed_lensing", fixed)):
         scores[f"r_sigma{ending}"] = np.median(limits["hi68"] - limits["lo68"]) / 2
         scores[f"r_upper95{ending}"] = np.median(limits["upper95"])
+    estimate, sigma = read("r_unbounded").mean(axis=0)
+    scores |= {"r_unbounded_sigma": sigma, "r_unbounded_scatter": read("r_unbounded")[:, 0].std(ddof=1)}
     if lensing is not None:
-        estimate, sigma = read("r_unbounded").mean(axis=0)
         scores["r_bias_sigma"] = (estimate - r) / sigma
         scores["lensing_coverage95"] = is_covered((amplitude["lo95"], amplitude["hi95"]), lensing).mean()
         if r > 0:
             scores["r_coverage95"] = is_covered((free["lo95"], free["hi95"]), r).mean()
         else:
             scores["r_false_detection"] = is_detected(read).mean()
-    scores["poor_fit"] = np.mean(read("p_value") < POOR_FIT)
+    scores |= {"poor_fit": np.mean(read("p_value") < POOR_FIT), "refused": read("refused").mean()}
     return {name: float(value) for name, value in scores.items()}
+
+
+def score_parametric(read: Callable[[str], np.ndarray], r: float, lensing: float | None) -> dict[str, float]:
+    """A sky that was too bright to fit counts only among the poor fits."""
+    fitted, poor = (
+        np.isfinite(read("chi_square_ratio")),
+        {"poor_fit": float(np.mean(read("p_value") < POOR_FIT))},
+    )
+    if fitted.sum() < 2:
+        return poor
+
+    def own(name: str) -> np.ndarray:
+        return read(name)[fitted]
+
+    ratios = own("cross_spectra").var(axis=0, ddof=1) / np.mean(own("cross_spectra_sigma") ** 2, axis=0)
+    # Both are 1 if the analytic covariance is right, the second only if the model is too.
+    checks = {"scatter_ratio": ratios.mean() ** 0.5, "chi_square_ratio": own("chi_square_ratio").mean()}
+    scores = score_bands(own, own("bandpower_theory")) | score_fits(own, r, lensing) | poor
+    return scores | {name: float(value) for name, value in checks.items()}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcsim.bmode import purity
-from hpcsim.bmode.harmonics import Modes, lmax_of, multipoles, per_mode
+from hpcsim.bmode.harmonics import LMIN, Modes, lmax_of, multipoles, per_mode
 from hpcsim.bmode.scales import Scales
 from hpcsim.bmode.sky import low_modes
 from hpcsim.bmode.sky.footprint import WINDOW_NSIDE, Footprint
@@ -42,6 +42,11 @@ class Seen(NamedTuple):
         plain = pure if self.plain is self.pure else self.plain.map(function)
         return Seen(plain, pure, self.nulls and self.nulls.map(function))
 
+    def plus(self, other: Seen) -> Seen:
+        pure = Modes.combine(np.add, self.pure, other.pure)
+        plain = pure if self.plain is self.pure else Modes.combine(np.add, self.plain, other.plain)
+        return Seen(plain, pure, self.nulls)
+
 
 class Patterns(NamedTuple):
     """Maps (..., ring, longitude). Those of power are over their mean."""
@@ -68,6 +73,17 @@ class WholeSky:
     def coupling(self) -> np.ndarray:
         """(ell, ell'): the mean spectrum of the pure harmonics, from the sky's. Each row adds up to 1."""
         return np.eye(self.scales.lmax - 1)
+
+    def coupling_to(self, last: int) -> np.ndarray:
+        """The same up to ell' = `last`, which stands for all above it too."""
+        return np.eye(self.scales.lmax - 1, last - 1)
+
+    def band_kernels(self, averages: np.ndarray) -> np.ndarray:
+        """(4, band, band): the covariance of band means (band, ell) of the product of two unit spectra.
+
+        The four are for signal with signal, signal with noise, noise with signal, and noise with noise.
+        """
+        return np.array([averages / (2 * multipoles(self.scales.lmax) + 1) @ averages.T] * 4)
 
     @cached_property
     def noise_factors(self) -> np.ndarray:
@@ -121,13 +137,10 @@ class CutSky(WholeSky):
     def __init__(self, footprint: Footprint, low: LowModes | None = None) -> None:
         super().__init__(footprint.scales)
         self.footprint, self.is_uneven, lmax = footprint, bool(np.any(footprint.hits != 1)), self.scales.lmax
-        coupling = purity.coupling(footprint.window, lmax)
-        self.boost = coupling.sum(axis=1)
-        self.coupling = np.column_stack([coupling[:, : lmax - 2], coupling[:, lmax - 2 :].sum(axis=1)])
-        self.coupling /= self.boost[:, None]
-        geometry = rings(WINDOW_NSIDE)
-        squares = np.array([abs(purity.derivative(footprint.window, n, geometry)) ** 2 for n in range(3)])
-        noise = 1 / self._hits(*_angles(WINDOW_NSIDE))
+        self._coupling = purity.coupling(footprint.window, lmax)
+        self.boost = self._coupling.sum(axis=1)
+        self.coupling = self.coupling_to(lmax)
+        squares, noise = self._patterns()
         shares = purity.edge_shares(multipoles(lmax)) ** 2
         self.noise_factors = (noise @ squares.T @ shares) / (squares.sum(axis=1) @ shares)
         self._power, self._noise = squares[0].mean(), noise @ squares[0] / squares[0].sum()
@@ -138,6 +151,33 @@ class CutSky(WholeSky):
         self.holes = 1 - footprint.kept.mean() / footprint.filled.mean()
         if low:
             self.low = low
+
+    def _patterns(self) -> tuple[np.ndarray, np.ndarray]:
+        """The squares of the window and of its two derivatives, and the noise's power, as RING maps."""
+        derivatives = [purity.derivative(self.footprint.window, n, rings(WINDOW_NSIDE)) for n in range(3)]
+        return np.abs(derivatives) ** 2, 1 / self._hits(*_angles(WINDOW_NSIDE))
+
+    def coupling_to(self, last: int) -> np.ndarray:
+        return np.add.reduceat(self._coupling, np.arange(last - 1), axis=1) / self.boost[:, None]
+
+    def band_kernels(self, averages: np.ndarray) -> np.ndarray:
+        """In the narrow-kernel approximation (Efstathiou 2004). A band's power lies where the window and its
+        derivatives put it, so its pattern is a sum of their squares."""
+        import healpy as hp
+
+        (squares, noise), lmax, finest = self._patterns(), self.scales.lmax, 2 * WINDOW_NSIDE
+        maps = np.array([squares, squares * np.mean(noise / self._noise[:, None], axis=0)])
+        shares = averages @ purity.edge_shares(multipoles(lmax)).T ** 2  # (band, derivative)
+        weights = shares / (maps.mean(axis=2) @ shares.T)[..., None]
+        alm = weights @ np.array([[hp.map2alm(one, finest, iter=0) for one in three] for three in maps])
+        x, quadrature = np.polynomial.legendre.leggauss(lmax + finest // 2 + 1)
+        legendre = np.polynomial.legendre.legvander(x, max(lmax, finest)).T
+        bands, terms = averages @ legendre[LMIN : lmax + 1], (2 * np.arange(finest + 1) + 1) / (4 * np.pi)
+        kernels = np.empty((2, 2, len(bands), len(bands)))
+        for one, other, a, b in np.ndindex(kernels.shape):
+            correlation = hp.alm2cl(alm[one, a], alm[other, b]) * terms @ legendre[: finest + 1]
+            kernels[one, other, a, b] = quadrature @ (correlation * bands[a] * bands[b]) / 2
+        return kernels.reshape(4, len(bands), -1)
 
     @cached_property
     def low(self) -> LowModes:
@@ -212,8 +252,9 @@ class CutSky(WholeSky):
     def pure(self, alm: np.ndarray, beams: np.ndarray | None = None) -> np.ndarray:
         lmax = self.scales.lmax
         beams = np.ones(lmax_of(alm) - 1) if beams is None else beams
-        found = self._rings.purify(alm * per_mode(beams), self._maps[0], lmax)
-        return found / per_mode(beams[..., : lmax - 1] * np.sqrt(self.boost))
+        before = per_mode(beams * purity.gain(multipoles(lmax_of(alm))))
+        after = 1 / per_mode(beams[..., : lmax - 1] * np.sqrt(self.boost) * purity.gain(multipoles(lmax)))
+        return self._rings.multiply(alm, self._maps[0], lmax, 0, before, after)
 
     def see(self, sky: Modes, beams: np.ndarray) -> Seen:
         assert sky.e is not None
@@ -228,9 +269,8 @@ class CutSky(WholeSky):
         fields, amplitudes = np.stack([noise.e, noise.b], axis=-2), self._maps[2]
         for channel, beam in enumerate(per_mode(beams)):
             own = fields[..., channel, :, :]
-            own[:] = (
-                self._rings.multiply(own * beam, amplitudes[channel % len(amplitudes)], lmax_of(own), 2)
-                / beam
+            own[:] = self._rings.multiply(
+                own, amplitudes[channel % len(amplitudes)], lmax_of(own), 2, beam, 1 / beam
             )
         return Modes(fields[..., 1, :], fields[..., 0, :])
 

@@ -138,8 +138,8 @@ def summary(checks: Sequence[Check]) -> str:
         listed = " and ".join(filter(None, [", ".join(failed[:-1]), failed[-1]]))
         gross = ", so grossly that no detection is claimed" * any(check.fails_grossly for check in checks)
         return f"Calibration fails {count}{gross}: {listed}."
-    if any(check.has_too_few for check in checks):
-        fewest = min(outcome.realizations for check in checks for outcome in check.outcomes.values())
+    fewest = min((one.realizations for check in checks for one in check.outcomes.values()), default=0)
+    if fewest < FEWEST:
         return f"Calibration has too few realizations to tell: {fewest} in a case, where it needs {FEWEST}."
     count = {1: "its one test", 2: "both of its tests"}.get(len(checks), f"all {len(checks)} of its tests")
     wide = any(check.too_wide for check in checks)
@@ -162,7 +162,7 @@ def table(checks: Sequence[Check]) -> pd.DataFrame:
 def for_model(checks: Sequence[Check]) -> ModelTests:
     return ModelTests(
         summary=summary(checks),
-        passed=not any(check.failures or check.has_too_few for check in checks),
+        passed=bool(checks) and not any(check.failures or check.has_too_few for check in checks),
         missed_grossly=any(check.fails_grossly for check in checks),
         outcomes=table(checks).to_dict("records"),
     )

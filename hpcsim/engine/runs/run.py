@@ -159,7 +159,8 @@ class Run:
                 title, "train", settings, self.model_path(name), self.model_records(name)
             )
         for group in self.study.scored():
-            trained = {f"model: {key}": v for key, v in products[f"models/{group.model}"].settings.items()}
+            model = products[f"models/{group.model}"].settings if group.model else {}
+            trained = {f"model: {key}": value for key, value in model.items()}
             add("scored", group, products[f"sims.zarr/{group.source or group.name}"].settings | trained)
         return products
 

@@ -139,7 +139,10 @@ def stage_costs(study: Study, ranks: int, training_ranks: int) -> dict[str, Cost
     trial = _Rehearsal(study)
     with one_thread(), device.using(device.of_this_rank()):
         found = {"simulate": trial.sims.cost(ranks), "reduce": trial.reduced.cost(ranks)}
-        seconds, limits, _ = zip(*(trial.train(name, training_ranks) for name in study.models()), strict=True)
+        trained = [trial.train(name, training_ranks) for name in study.models() if study.has_weights(name)]
         trial.scored.kept_bytes = trial.reduced.kept_bytes  # scoring sets the same things up
-        found |= {"train": Cost(sum(seconds), any(limits)), "report": trial.scored.cost(ranks)}
+        found |= {
+            "train": Cost(sum(own.seconds for own in trained), any(own.is_limit for own in trained)),
+            "report": trial.scored.cost(ranks),
+        }
     return {stage: own._replace(seconds=own.seconds + _START[stage]) for stage, own in found.items()}

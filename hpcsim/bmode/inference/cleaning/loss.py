@@ -9,8 +9,8 @@ from hpcsim.bmode.harmonics import count_modes
 from hpcsim.bmode.ilc import bin_averages
 from hpcsim.bmode.inference.cleaning.cleaner import Cleaner
 from hpcsim.bmode.inference.cleaning.judge import Errors
+from hpcsim.bmode.inference.cleaning.levels import level_covariance, shape_correlation
 from hpcsim.bmode.inference.cleaning.separation import Separated
-from hpcsim.bmode.inference.spectra.cleaned import level_covariance, shape_correlation
 
 _LOWEST_ELL = 6  # nearly all that is known of a small r comes from up to here
 

@@ -21,7 +21,7 @@ from hpcsim.bmode.inference.likelihood.peak import (
     find_peak,
     inner,
 )
-from hpcsim.bmode.inference.likelihood.posterior import Fit, Posterior, _mixture, _normalised, cell_edges
+from hpcsim.bmode.inference.likelihood.posterior import Fit, Posterior, cell_edges, mixture, normalised
 from hpcsim.engine.report.intervals import POOR_FIT
 
 _UNFITTED = 0.1  # the least share of a pattern that the fit must leave, for the pooled test to count it
@@ -46,7 +46,7 @@ class Bandpowers(NamedTuple):
 
 def _gaussian(r_max: float, mean: float, variance: float) -> Posterior:
     edges = cell_edges(r_max)
-    return _normalised(edges, softmax(-(((edges[1:] + edges[:-1]) / 2 - mean) ** 2) / (2 * variance)))
+    return normalised(edges, softmax(-(((edges[1:] + edges[:-1]) / 2 - mean) ** 2) / (2 * variance)))
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class CrossFit:
         slope = covariance[R, LENSING] / covariance[R, R]
         means = mean[LENSING] + slope * (free.centres - mean[R])
         variance = covariance[LENSING, LENSING] - slope * covariance[R, LENSING]
-        lensing = _mixture(free.masses, means, np.full(len(means), variance))
+        lensing = mixture(free.masses, means, np.full(len(means), variance))
         return Fit(free if self.options.is_lensing_free else fixed, lensing, fixed)
 
     @property
@@ -129,7 +129,7 @@ class CrossFit:
 
     @cached_property
     def goodness_of_fit(self) -> dict[str, float]:
-        """`p_value` is the lower of the two tests', doubled for their number."""
+        """`p_value` is the chance that the lower of two tests is as low."""
         whole = float(np.sum(self.peak.left**2)), round(self.model.size - self.peak.fitted_count(self._free))
         pooled = self._pooled()
         chances = [chdtrc(count, value) if count > 0 else 1 for value, count in (whole, pooled)]
@@ -138,7 +138,7 @@ class CrossFit:
             "degrees_of_freedom": whole[1],
             "pooled_chi_square": pooled[0],
             "pooled_degrees_of_freedom": pooled[1],
-            "p_value": float(min(1, 2 * min(chances))),
+            "p_value": float(min(chances) * (2 - min(chances))),
         }
 
     @property

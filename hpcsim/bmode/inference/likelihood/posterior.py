@@ -84,17 +84,17 @@ def _between(nodes: np.ndarray, values: np.ndarray, r: np.ndarray) -> np.ndarray
     return np.array([row(np.log(own + R_SCALE)) for row, own in zip(rows, r, strict=True)]).transpose(2, 0, 1)
 
 
-def _normalised(edges: np.ndarray, density: np.ndarray) -> Posterior:
+def normalised(edges: np.ndarray, density: np.ndarray) -> Posterior:
     return Posterior(edges, density / (density @ np.diff(edges)))
 
 
-def _mixture(masses: np.ndarray, means: np.ndarray, variances: np.ndarray) -> Posterior:
+def mixture(masses: np.ndarray, means: np.ndarray, variances: np.ndarray) -> Posterior:
     """Of Gaussians, which are pooled five at a time."""
     pooled = masses.reshape(-1, 5).sum(axis=1)
     kept = pooled > 1e-6
     means, sigmas = means[2::5][kept], np.sqrt(variances[2::5][kept])
     edges = np.linspace(np.min(means - 5 * sigmas), np.max(means + 5 * sigmas), 201)
-    return _normalised(edges, np.diff(ndtr((edges[:, None] - means) / sigmas) @ pooled[kept]))
+    return normalised(edges, np.diff(ndtr((edges[:, None] - means) / sigmas) @ pooled[kept]))
 
 
 def _tau_scaling(priors: Priors, r: float, lmin: int) -> float:
@@ -154,5 +154,5 @@ def fit(likelihood: Likelihood, priors: Priors) -> Fit:
     density, means, variances = _over_tau(expansion, nodes, total - alike, r, scaling)
     at_nodes = expansion.fixed([priors.lensing - total + alike, 0 * nodes, 0 * nodes]).integrated()[0]
     fixed = _between(nodes, at_nodes[None, None], r[None])[0, 0]
-    free = _normalised(edges, density)
-    return Fit(free, _mixture(free.masses, means, variances), _normalised(edges, softmax(fixed)))
+    free = normalised(edges, density)
+    return Fit(free, mixture(free.masses, means, variances), normalised(edges, softmax(fixed)))

@@ -1,4 +1,4 @@
-"""The exact posterior of cross-spectra, by adaptive importance sampling from the Gaussian about its peak.
+"""The posterior of cross-spectra, by adaptive importance sampling from the Gaussian about its peak.
 
 All rounds are pooled, and weighted against the mixture of their proposals.
 """
@@ -18,7 +18,7 @@ from hpcsim.bmode.inference.likelihood.posterior import Fit, Posterior, cell_edg
 _ROUND = 1000  # samples that lie within the priors
 _MOST_DRAWS = 200  # of `_ROUND` each, to find those
 _TAILS = 8  # the proposals' degrees of freedom
-_LEAST_EFFICIENCY = 0.02  # at which the sampling gives up
+_LEAST_EFFICIENCY = 0.04  # at which the sampling gives up
 _PER_PARAMETER = 10  # effective samples that a proposal is fitted to, at least
 _BATCH_NUMBERS = 200_000  # band powers that are modelled at once
 _KNOTS = 0.002, 0.1, 0.5, 0.9, 0.998  # quantiles, between which the logarithm of a density is cubic
@@ -48,6 +48,11 @@ def _proposal(mean: np.ndarray, covariance: np.ndarray, scale: np.ndarray) -> An
     return multivariate_t(mean / scale, covariance / np.outer(scale, scale), df=_TAILS)
 
 
+def _ln_density(rounds: list[tuple[Any, int]], points: np.ndarray) -> np.ndarray:
+    """Of these proposals together, each with its number of draws."""
+    return logsumexp([one.logpdf(points) + np.log(draws) for one, draws in rounds], axis=0)
+
+
 def _moments(points: np.ndarray, ln_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """With the weights tempered, while they are too uneven to give a covariance."""
     while _effective(weights := softmax(ln_weights)) < min(_PER_PARAMETER * points.shape[1], len(points) / 2):
@@ -70,7 +75,7 @@ def draw_samples(
         centre.clip(low, high)[free], covariance[np.ix_(free, free)] * np.outer(unit, unit), scale
     )
     rounds: list[tuple[Any, int]] = []
-    points, ln_posterior = np.empty((0, len(centre))), np.empty(0)
+    points, ln_posterior, ln_mixture = np.empty((0, len(centre))), np.empty(0), np.empty(0)
     while True:
         new, draws = points[:0], 0
         while len(new) < _ROUND and draws < _MOST_DRAWS:
@@ -81,10 +86,13 @@ def draw_samples(
         with np.errstate(all="ignore"):
             batches = np.array_split(new, 1 + len(new) * fit.model.size // _BATCH_NUMBERS)
             found = -(np.concatenate(list(map(fit.peak.marginal_chi_square, batches))) + sky.penalty(new)) / 2
-        points = np.concatenate([points, new[np.isfinite(found)]])
-        ln_posterior = np.concatenate([ln_posterior, found[np.isfinite(found)]])
-        mixture = [one.logpdf(points[:, free] / scale) + np.log(count) for one, count in rounds]
-        ln_weights = ln_posterior - logsumexp(mixture, axis=0)
+        new, found = new[np.isfinite(found)], found[np.isfinite(found)]
+        ln_mixture = np.append(
+            np.logaddexp(ln_mixture, _ln_density(rounds[-1:], points[:, free] / scale)),
+            _ln_density(rounds, new[:, free] / scale),
+        )
+        points, ln_posterior = np.concatenate([points, new]), np.append(ln_posterior, found)
+        ln_weights = ln_posterior - ln_mixture
         samples = Samples(points, softmax(ln_weights), ln_posterior)
         if samples.effective >= effective or len(rounds) * _ROUND * _LEAST_EFFICIENCY >= effective:
             return samples
