@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -26,7 +25,6 @@ class FreeForm:
     low_mhz: float
     high_mhz: float
     knots: int
-    has_amplitude: ClassVar = True  # its ranges hold zero
 
     @property
     def ranges(self) -> Mapping[str, tuple[float, float]]:
@@ -40,8 +38,6 @@ class FreeForm:
 
 class Tabulated:
     """`scale` times the curve (curve, frequency) whose number, counted from 1, is nearest to `curve`."""
-
-    has_amplitude = True
 
     def __init__(self, frequency_mhz: np.ndarray, curves_k: np.ndarray) -> None:
         self.frequency_mhz, self.curves_k, self._splined = frequency_mhz, curves_k, dict[bytes, np.ndarray]()

@@ -111,7 +111,6 @@ class SignalModel:
     function: Callable[..., np.ndarray]
     ranges: dict[str, tuple[float, float]]
     divisors: tuple[str, ...]
-    has_amplitude: bool = True  # a parameter to which it is proportional
 
     def evaluate(self, frequency_mhz: np.ndarray, parameters: Named) -> np.ndarray:
         """In the precision of the parameters."""
@@ -123,7 +122,6 @@ SIGNALS = {
         tanh_signal,
         {name: (0.5 * value, 1.5 * value) for name, value in TANH_FIDUCIAL.items()},
         ("J_dz", "T_dz", "X_dz"),
-        has_amplitude=False,
     ),
     "flattened-gaussian": SignalModel(
         flattened_gaussian, {"A": (0, 1.5), "nu0": (60, 90), "w": (5, 40), "tau": (0.5, 20)}, ("w", "tau")

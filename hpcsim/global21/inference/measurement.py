@@ -1,132 +1,135 @@
-"""One spectrum's verdict, its posterior over all the models, and its plain best fit."""
+"""A measurement: the spectra of one antenna, with the Gaussian model of their foreground and their noise.
 
-from dataclasses import replace
-from functools import cached_property
+A single spectrum and a drift scan differ only in where the foreground's model comes from.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import xarray as xr
 
 from hpcsim.engine.errors import UserError
-from hpcsim.global21.inference.likelihood import compress
-from hpcsim.global21.inference.networks import MixtureNetwork
-from hpcsim.global21.inference.posterior import best_fit
-from hpcsim.global21.inference.verdict.evidence import Draws, Evidence
-from hpcsim.global21.inference.verdict.family import MOST_SCALE, Family
-from hpcsim.global21.inference.verdict.forms import rough_noise, spectrum_models
-from hpcsim.global21.inference.verdict.hypothesis import Band
-from hpcsim.global21.inference.verdict.linear import Noise
-from hpcsim.global21.inference.verdict.refinement import refined
-from hpcsim.global21.inference.verdict.summary import EFFORT, SAMPLES, described, noise_k, summarised
+from hpcsim.global21.gas import T_CMB_K
+from hpcsim.global21.inference.likelihood import Likelihood, compress, nuisance_prior
+from hpcsim.global21.inference.modes import SignalModes
+from hpcsim.global21.inference.noise import Noise, legendre, measured_noise
+from hpcsim.global21.sky.experiment import Experiment
 
 _ROUGHEST = 0.01  # of the sky, from one channel to the next
+_FREE_K = 1000.0  # the prior's rms for a term of the job's own form, which is as good as flat
+# Further terms, as another form of foreground or a chromatic beam needs: the first one's rms, and the next's share.
+_FURTHER, _FURTHER_TERMS = ((0.0, 0.0), (1.0, 0.15), (3.0, 0.4)), 10
+_WIDER = 3.0  # than its simulations, in amplitude: the other model of a scan's foreground
+_COMMON_TERMS, _COMMON_K = 5, 3.0  # of the smooth error that this adds to every bin, as a receiver would
 
 
-def refuse_rough(source: str, sigma_k: np.ndarray, spectra_k: np.ndarray) -> None:
-    if (roughness := np.median((sigma_k / spectra_k)[np.isfinite(sigma_k)])) > _ROUGHEST:
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """Arrays end in (bin, channel). The foreground is `mean_k` plus `terms` with Gaussian amplitudes."""
+
+    frequency_mhz: np.ndarray
+    spectra_k: np.ndarray
+    gain: np.ndarray  # (channel): the signal's
+    noise: Noise
+    mean_k: np.ndarray
+    terms: np.ndarray  # (term, bin, channel)
+    widths_k: np.ndarray  # (model, term): the amplitudes' rms, in models that are equally likely
+    sky: np.ndarray  # the pattern that a flaw of the gain follows
+    plain: Likelihood | None = None  # of a single spectrum: the job's own model, with no flaw
+
+
+def _noise(
+    source: str,
+    frequency: np.ndarray,
+    spectra_k: np.ndarray,
+    shapes: Sequence[np.ndarray],
+    job_mhz: np.ndarray,
+) -> Noise:
+    noise = measured_noise(frequency, spectra_k, shapes, float(np.median(np.diff(job_mhz))))
+    if (roughness := np.median((noise.sigma_k / spectra_k)[np.isfinite(noise.sigma_k)])) > _ROUGHEST:
         raise UserError(
             f"{source} is refused: it jumps by {roughness:.0%} from channel to channel, and a calibrated sky is "
             f"smooth to far less than {_ROUGHEST:.0%}. Check its column, and flag any interference."
         )
+    return noise
 
 
-class Measurement:
-    """Of a spectrum (channel) on some of the family's `channels`. The foreground may lie anywhere."""
+def _orthogonal(shapes: np.ndarray, sigma: np.ndarray, count: int) -> np.ndarray:
+    """The first that are independent, each less those before it, with unit rms when weighted by the noise."""
+    # Rounded, so that spectra whose noise differs only in level get the very same terms.
+    found, sigma = np.empty((0, len(sigma))), np.float32(sigma * np.mean(sigma**-2) ** 0.5).astype(float)
+    for shape in shapes / sigma:
+        left = shape / np.linalg.norm(shape)
+        for _ in range(2):
+            left = left - found @ left @ found
+        if len(found) < count and np.linalg.norm(left) > 1e-7:
+            found = np.vstack([found, left / np.linalg.norm(left)])
+    return found * sigma * np.sqrt(len(sigma))
 
-    def __init__(
-        self,
-        family: Family,
-        channels: np.ndarray,
-        spectrum_k: np.ndarray,
-        weights: np.ndarray,
-        *,
-        source: str,
-    ) -> None:
-        self.family, self.spectrum_k, self._channels = family, spectrum_k, channels
-        self.experiment = experiment = replace(family.experiment.on_channels(channels, weights), is_free=True)
-        self.modes, frequency = family.modes.on_channels(channels), experiment.frequency_mhz
-        shapes = [experiment.lowest_noise_k(spectrum_k), weights**-0.5, spectrum_k * weights**-0.5]
-        sigma = rough_noise(spectrum_k[None], [shape[None] for shape in shapes], frequency)
-        refuse_rough(source, sigma, spectrum_k[None])
-        self.noise = Noise(sigma, np.diff(frequency) / np.median(np.diff(family.experiment.frequency_mhz)))
-        self.plain = compress(experiment, self.modes, spectrum_k[None])
 
-    @cached_property
-    def band(self) -> Band:
-        gain = self.experiment.gain(self.plain.centre[0]) * np.ones(len(self._channels))
-        return Band(self.experiment.frequency_mhz, gain, self.family.shapes_k[:, self._channels] * gain)
+def of_spectrum(
+    job: Experiment, modes: SignalModes, spectrum_k: np.ndarray, weights: np.ndarray, source: str
+) -> Measurement:
+    """Both are on the job's channels. The foreground is linear about its best fit, which may lie anywhere."""
+    channels = np.flatnonzero(weights)
+    spectrum_k, weights = spectrum_k[channels], weights[channels] / weights[channels].mean()
+    experiment = replace(job.on_channels(channels, weights), is_free=True)
+    frequency, count = experiment.frequency_mhz, len(job.foreground_ranges)
+    shapes = [experiment.lowest_noise_k(spectrum_k), weights**-0.5, frequency**-2.5 * weights**-0.5]
+    noise = _noise(source, frequency, spectrum_k[None], [shape[None] for shape in shapes], job.frequency_mhz)
+    plain = compress(experiment, modes.on_channels(channels), spectrum_k[None])
+    sky, gain = (
+        experiment.foreground_k(plain.centre[0]),
+        experiment.gain(plain.centre[0]) * np.ones(len(channels)),
+    )
+    own, antenna = np.split(experiment.nuisance_derivatives(plain.centre[0], sky, gain), [count])
+    envelope = getattr(job.foreground, "envelope", lambda _: sky)(frequency) * gain
+    further = legendre(frequency, 2 * count + _FURTHER_TERMS) * envelope
+    smooth = _orthogonal(np.vstack([own, further]), noise.sigma_k[0], count + _FURTHER_TERMS)
+    always = [*1 / nuisance_prior(experiment)[1][count:], T_CMB_K, *[_FREE_K] * count]
+    return Measurement(
+        frequency_mhz=frequency,
+        spectra_k=spectrum_k[None],
+        gain=gain,
+        noise=noise,
+        mean_k=(sky * gain)[None],
+        terms=np.vstack([antenna, gain, smooth])[:, None],
+        widths_k=np.array(
+            [[*always, *first * fall ** np.arange(len(smooth) - count)] for first, fall in _FURTHER]
+        ),
+        sky=envelope[None],
+        plain=plain,
+    )
 
-    def evidence(self, rng: np.random.Generator, effort: int = 1) -> Evidence:
-        models = spectrum_models(
-            self.experiment, self.plain.centre[0], self.spectrum_k, self.band, self.noise
-        )
-        return Evidence.of(list(models), self.family, rng, effort)
 
-    def _signals(
-        self, evidence: Evidence, draws: Draws, network: MixtureNetwork, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-        """Samples of the signal's parameters, the scale (sample, 1) of each, and cautions."""
-        family = self.family
-        parameters, scale = family.parameters(draws.unit).astype(float), family.scale(draws.unit)
-        if not family.is_scaled or evidence.verdict != "detected":
-            return parameters, scale, []
-        if scale.min() < 1 < scale.max():
-            start = network.predict(self.plain.features())
-            if (own := refined(evidence, draws, self.experiment, self.modes, start, rng)) is not None:
-                return own, np.ones_like(scale), []
-        caution = (
-            f"The parameters are rough, and are those of a signal that is scaled by {np.median(scale):.2g} (of up to "
-            f"{MOST_SCALE:g}). At its own scale, the model does not fit or its posterior is too thin to sample."
-        )
-        return parameters, scale, [caution]
+@dataclass(frozen=True)
+class LearntScans:
+    """Simulated scans (bin, channel) as one Gaussian, whose modes have unit amplitudes."""
 
-    def result(self, network: MixtureNetwork, rng: np.random.Generator) -> xr.Dataset:
-        experiment, plain, evidence = self.experiment, self.plain, self.evidence(rng, EFFORT)
-        draws = evidence.draws(SAMPLES, rng)
-        (signals, scale, cautions), noise = (
-            self._signals(evidence, draws, network, rng),
-            noise_k(evidence, draws),
-        )
-        # The job's foreground and antenna are those that fit best once a sample's signal is taken away.
-        lowest = np.mean(experiment.lowest_noise_k(self.spectrum_k) ** -2) ** -0.5
-        scatter = rng.standard_normal((SAMPLES, len(plain.directions))) * (noise / lowest)[:, None]
-        nuisances = plain.nuisances(self.modes.amplitudes(experiment, signals, scale)[None], scatter)[0]
-        levels = [low * noise / lowest for low, _ in experiment.noise.ranges.values()]
-        samples = np.column_stack([signals, *levels, nuisances])
-        best = best_fit(plain, np.vstack([signals, self.family.parameters(evidence.fits[0].unit)]))
-        residual, places = self.spectrum_k - experiment.spectrum_k(best), np.arange(len(best))
-        sigma = self.noise.sigma_k[0] * np.median(noise) * np.mean(self.noise.sigma_k**-2) ** 0.5
-        alone = self.spectrum_k - experiment.spectrum_k(
-            np.concatenate(
-                [
-                    best[: experiment.target_count],
-                    plain.nuisances(self.modes.amplitudes(experiment, best[None, None], 0))[0, 0],
-                ]
-            ),
-            with_signal=False,
-        )
-        by_channel = {
-            "spectrum": self.spectrum_k,
-            "residual": residual,
-            "residual_without_signal": alone,
-            "noise": sigma,
-        }
-        whitened = residual / experiment.noise_k(best)
-        variables = {
-            "parameters": summarised(samples, best, "parameter"),
-            "samples": (("sample", "parameter"), samples),
-            "is_sampled": ("parameter", places < experiment.target_count),
-            "is_signal": ("parameter", places < experiment.signal_count),
-            "ranges": (("parameter", "end"), experiment.bounds.T),
-            "signal": summarised(
-                experiment.signal_k(signals) * scale, experiment.signal_k(best), "frequency"
-            ).assign_attrs(units="K"),
-            **{name: ("frequency", values, {"units": "K"}) for name, values in by_channel.items()},
-            "residual_rms_mK": 1000 * np.sqrt(np.mean(residual**2)),
-            "residual_lag1_correlation": np.corrcoef(whitened[1:], whitened[:-1])[0, 1],
-        }
-        axes = {
-            "parameter": experiment.names,
-            "frequency": ("frequency", experiment.frequency_mhz, {"units": "MHz"}),
-        }
-        found = described(evidence, draws)
-        return found.merge(xr.Dataset(variables, axes)).assign_attrs(cautions=found.cautions + cautions)
+    frequency_mhz: np.ndarray
+    mean_k: np.ndarray
+    modes_k: np.ndarray
+    noise_k: np.ndarray
+    gain: np.ndarray
+
+
+def of_scan(learnt: LearntScans, scan_k: np.ndarray, weights: np.ndarray, source: str) -> Measurement:
+    """Both are (bin, channel), and a weight of 0 is no data."""
+    used = weights.any(axis=0)
+    chosen, frequency = np.ix_(weights.any(axis=1), used), learnt.frequency_mhz[used]
+    scan_k, weights = np.where(weights > 0, scan_k, learnt.mean_k)[chosen], weights[chosen]
+    spread = np.divide(1, np.sqrt(weights), out=np.full_like(scan_k, np.inf), where=weights > 0)
+    common = legendre(frequency, _COMMON_TERMS) * (frequency / frequency.mean()) ** -2.5
+    counts = len(learnt.modes_k), _COMMON_TERMS
+    return Measurement(
+        frequency_mhz=frequency,
+        spectra_k=scan_k,
+        gain=learnt.gain[used],
+        noise=_noise(
+            source, frequency, scan_k, [learnt.noise_k[chosen] * spread, spread], learnt.frequency_mhz
+        ),
+        mean_k=learnt.mean_k[chosen],
+        terms=np.concatenate([learnt.modes_k[:, *chosen], common[:, None].repeat(len(scan_k), 1)]),
+        widths_k=np.repeat([[1, 0], [_WIDER, _COMMON_K]], counts, axis=1),
+        sky=learnt.mean_k[chosen],
+    )

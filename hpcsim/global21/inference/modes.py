@@ -29,10 +29,8 @@ class SignalModes:
         mean, shapes = self.mean_k[channels], self.shapes_k[:, channels]
         return SignalModes(mean, shapes, self.nodes_mhz, self.mean_at_nodes_k, self.from_nodes)
 
-    def amplitudes(
-        self, experiment: Experiment, parameters: np.ndarray, scale: np.ndarray | int = 1
-    ) -> np.ndarray:
-        signal = scale * experiment.signal_k(parameters, at_mhz=self.nodes_mhz)
+    def amplitudes(self, experiment: Experiment, parameters: np.ndarray) -> np.ndarray:
+        signal = experiment.signal_k(parameters, at_mhz=self.nodes_mhz)
         return (signal - self.mean_at_nodes_k) @ self.from_nodes
 
 

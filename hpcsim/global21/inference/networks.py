@@ -1,4 +1,4 @@
-"""The two networks: the paper's, and the mixture density network of the robust estimator."""
+"""The networks: the paper's, the mixture that proposes a posterior, and the Gaussian of drift scans."""
 
 import numpy as np
 import torch
@@ -6,11 +6,12 @@ from torch import nn
 
 from hpcsim.engine.training.lesson import Statistics
 from hpcsim.engine.training.model import Model
-from hpcsim.global21.inference.mixture import Mixture
+from hpcsim.global21.inference.sampling import Mixture
 from hpcsim.global21.sky.experiment import Experiment
 
 _FARTHEST = 30
 _MEAN_WEIGHT = 250.0
+_LEAST_VARIANCE = 0.01  # of a scan's mode, over the noise's
 
 
 def paper_outputs(experiment: Experiment) -> int:
@@ -112,3 +113,31 @@ class MixtureNetwork(nn.Module):
         # A foreign spectrum can lie millions of sigma out, where the mixture would overflow.
         bounded = torch.from_numpy(features.clip(-_FARTHEST, _FARTHEST))
         return Mixture(*(part.numpy() for part in self(bounded)))
+
+
+class ScanNetwork(nn.Module):
+    """Of scans in units of their noise. The modes come from one part of the simulations, and their widths are trained
+    on another, since a sample's own principal components make its faint modes look too narrow."""
+
+    mean: torch.Tensor
+    modes: torch.Tensor
+
+    def __init__(self, mean: np.ndarray, modes: np.ndarray, widths: np.ndarray) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean))
+        self.register_buffer("modes", torch.tensor(modes))
+        self.log_widths = nn.Parameter(torch.tensor(widths).log().float())
+
+    @classmethod
+    def of(cls, scans: Statistics) -> ScanNetwork:
+        variance, modes = np.linalg.eigh(scans.variance)
+        kept = variance > _LEAST_VARIANCE
+        return cls(scans.mean, modes[:, kept].T.copy(), np.sqrt(variance[kept]))
+
+    def loss(self, scans: torch.Tensor) -> torch.Tensor:
+        """Minus ln of the Gaussian's density, for each mode. What the modes leave out counts as white."""
+        offsets = scans - self.mean
+        amplitudes = offsets @ self.modes.T
+        left = (offsets - amplitudes @ self.modes).square().sum(1)
+        inside = (amplitudes.float() / self.log_widths.exp()).square().sum(1) / 2 + self.log_widths.sum()
+        return (inside + left.float() / 2) / len(self.modes)

@@ -1,13 +1,21 @@
-"""The robust estimator: from a likelihood and the network's mixture to samples of every parameter."""
+"""The paper's problem, in which the job's foreground and noise are known: every parameter's posterior, in batches."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hpcsim.global21.inference.descent import ridge_mixture
 from hpcsim.global21.inference.likelihood import Likelihood
-from hpcsim.global21.inference.mixture import Mixture, logistic
-from hpcsim.global21.inference.sampling import STAGES, Posterior, sample_posterior
+from hpcsim.global21.inference.sampling import (
+    PRIOR_WIDTH,
+    STAGES,
+    STEPS,
+    Mixture,
+    Posterior,
+    descend,
+    logistic,
+    logit,
+    sample_posterior,
+)
 from hpcsim.global21.sky.experiment import Experiment
 
 THOROUGH_STARTS = 256
@@ -25,6 +33,48 @@ class Effort:
     starts: int
     particles: int
     moves: int
+
+
+def whitened_residuals(likelihood: Likelihood, parameters: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """For signal parameters (spectrum, start, trial, parameter), at `scale` times the lowest noise."""
+    flat = parameters.reshape(len(likelihood), -1, parameters.shape[-1])
+    return (likelihood.residuals(flat) / scale[:, None, None]).reshape(*parameters.shape[:-1], -1)
+
+
+def ridge_mixture(
+    likelihood: Likelihood, starts: np.ndarray, rng: np.random.Generator, *, steps: int = STEPS
+) -> Mixture:
+    """One Gaussian for each start (spectrum, start, target), where a fit from it ends.
+
+    Each fit sees its own extra noise and its own draw from the prior (randomised maximum likelihood), so
+    that the ends spread over the posterior and do not all meet at its peak.
+    """
+    experiment, count = likelihood.experiment, likelihood.experiment.signal_count
+    scale = np.ones(len(likelihood))
+    if experiment.noise.ranges:
+        low, high = experiment.target_bounds[:, -1]
+        scale = likelihood.rough_scale().clip(1, high / low)
+    shape = (*starts.shape[:2], 1)
+    noise = rng.standard_normal((*shape, len(likelihood.modes.nodes_mhz)))
+    anchors = 1.1 * logit(rng.random((*shape, count)))
+
+    def residuals(logits: np.ndarray) -> np.ndarray:
+        data = whitened_residuals(likelihood, experiment.from_unit(logistic(logits)), scale)
+        return np.concatenate([data + noise, (logits - anchors) / PRIOR_WIDTH], axis=-1)
+
+    means, left, curvature = descend(residuals, logit(starts[..., :count]).astype(float), steps=steps)
+    chi2 = np.sum((left[..., :-count] - noise[:, :, 0]) ** 2, axis=-1)
+    weights = np.exp(-(chi2 - chi2.min(axis=1, keepdims=True) - 10).clip(0, 40) / 2)  # drop false minima
+    precision = 0.5 * curvature + 0.15 * np.eye(count)  # a proposal does best somewhat wider than its target
+    if experiment.noise.ranges:
+        # The level is known to 1 / sqrt(2 n), and hardly depends on the signal.
+        level, spread = scale * low, scale * low / np.sqrt(2 * likelihood.degrees_of_freedom)
+        ends = logit(((level + np.outer([-1, 1], spread) - low) / (high - low)).clip(0.002, 0.998))
+        means = np.pad(means, ((0, 0), (0, 0), (0, 1)))
+        precision = np.pad(precision, ((0, 0), (0, 0), (0, 1), (0, 1)))
+        means[..., -1], precision[..., -1, -1] = ends.mean(0)[:, None], 2 / (ends[1] - ends[0])[:, None] ** 2
+    log_weights = np.log(weights / weights.sum(axis=1, keepdims=True))
+    return Mixture(log_weights, means, np.linalg.cholesky(precision).mT)
 
 
 def _sample_from(

@@ -1,16 +1,135 @@
-"""Sequential Monte Carlo from a mixture q to the posterior p, for many spectra at once.
+"""A sampler over the unit cube, for many posteriors at once. It knows no physics.
 
-Particles follow q^(1 - beta) p^beta as beta rises from 0 to 1. The better the mixture, the fewer the stages.
+Least squares finds the peaks, a Gaussian mixture q over the logits covers them, and sequential Monte Carlo carries
+particles through q^(1 - beta) p^beta to the posterior p. The better the mixture, the fewer the stages.
 """
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
 import numpy as np
+from scipy import special
 from scipy.special import logsumexp
 
-STAGES = 40
+STAGES, STEPS = 40, 12  # at most of tempering, and of least squares
 _OVERSAMPLING = 4
+_DIFFERENCE, _LONGEST_STEP = 1e-6, 1.5  # in the logits
+PRIOR_WIDTH = 1.7  # of the Gaussian nearest to the logit of a uniform variable
+_EDGE = 1e-6
+
+
+def logit(unit: np.ndarray) -> np.ndarray:
+    return special.logit(unit.clip(_EDGE, 1 - _EDGE))
+
+
+def logistic(logits: np.ndarray) -> np.ndarray:
+    return special.expit(logits.clip(-13, 13))
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """One mixture for each spectrum of a batch. Points are (spectrum, sample, parameter), from 0 to 1."""
+
+    log_weights: np.ndarray  # (spectrum, component)
+    means: np.ndarray  # (spectrum, component, parameter)
+    roots: np.ndarray  # (spectrum, component, parameter, parameter): triangular, and whitens x - mean
+
+    @classmethod
+    def around(cls, clouds: Sequence[np.ndarray]) -> Mixture:
+        """For one spectrum: a Gaussian somewhat wider than each cloud of points (sample, parameter)."""
+        logits = [logit(cloud.astype(float)) for cloud in clouds]
+        spreads = [1.5 * np.cov(own.T) + 1e-8 * np.eye(own.shape[1]) for own in logits]
+        roots = np.linalg.inv(np.linalg.cholesky(spreads))
+        weights = np.full((1, len(clouds)), -math.log(len(clouds)))
+        return cls(weights, np.array([[own.mean(axis=0) for own in logits]]), roots[None])
+
+    @classmethod
+    def of_ends(cls, means: np.ndarray, curvature: np.ndarray) -> Mixture:
+        """Equal Gaussians about the ends of `descend`. A proposal does best somewhat wider than its target."""
+        roots = np.linalg.cholesky(0.5 * curvature + 0.15 * np.eye(means.shape[-1])).mT
+        return cls(np.full(means.shape[:2], -math.log(means.shape[1])), means, roots)
+
+    def weighted(self, ln_likelihood: np.ndarray) -> Mixture:
+        """By the square root of the likelihood at each mean, which drops false minima and keeps lesser peaks."""
+        return Mixture(
+            special.log_softmax(ln_likelihood / 2 + self.log_weights, axis=1), self.means, self.roots
+        )
+
+    def __getitem__(self, spectra: slice | np.ndarray) -> Mixture:
+        return Mixture(self.log_weights[spectra], self.means[spectra], self.roots[spectra])
+
+    def joined(self, other: Mixture, share: float) -> Mixture:
+        """This mixture, with `share` of its weight given to the other."""
+        return Mixture(
+            np.hstack([self.log_weights + np.log1p(-share), other.log_weights + np.log(share)], dtype="f4"),
+            np.hstack([self.means, other.means], dtype="f4"),
+            np.hstack([self.roots, other.roots], dtype="f4"),
+        )
+
+    def with_prior(self, share: float) -> Mixture:
+        """With one more component, about as wide as the ranges, in case the others miss the answer."""
+        spectra, _, size = self.means.shape
+        roots = np.broadcast_to(np.eye(size) / PRIOR_WIDTH, (spectra, 1, size, size))
+        return self.joined(Mixture(np.zeros((spectra, 1)), np.zeros((spectra, 1, size)), roots), share)
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        spectra, _, size = self.means.shape
+        edges = np.cumsum(np.exp(self.log_weights), axis=1)[:, None, :-1]
+        chosen = np.arange(spectra)[:, None], np.sum(rng.random((spectra, count, 1)) > edges, axis=-1)
+        normals = rng.standard_normal((spectra, count, size), np.float32)
+        logits = self.means[chosen] + np.einsum("snij,snj->sni", np.linalg.inv(self.roots)[chosen], normals)
+        return logistic(logits)
+
+    def log_density(self, unit: np.ndarray) -> np.ndarray:
+        """(spectrum, sample)."""
+        spectra, components, size = self.means.shape
+        unit = np.ascontiguousarray(unit.mT).clip(_EDGE, 1 - _EDGE)  # samples last, for long inner loops
+        below, above = (
+            np.log(unit),
+            np.log(1 - unit),
+        )  # the logit is their difference, and its Jacobian their sum
+        white = (self.roots.reshape(spectra, -1, size) @ (below - above)).reshape(
+            spectra, components, size, -1
+        )
+        white -= self.roots @ self.means[..., None]
+        peaks = np.einsum("skii->ski", self.roots) / math.sqrt(2 * math.pi)
+        heights = self.log_weights + np.log(peaks).sum(axis=-1)
+        terms = heights[..., None] - np.einsum("skin,skin->skn", white, white) / 2
+        top = terms.max(axis=1)  # the sampler's inner loop, where scipy's logsumexp takes five times as long
+        total = np.exp(np.maximum(terms - top[:, None], -40)).sum(axis=1)
+        return top + np.log(total) - (below + above).sum(axis=1)
+
+
+def descend(
+    residuals: Callable[[np.ndarray], np.ndarray], logits: np.ndarray, *, steps: int = STEPS
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Levenberg-Marquardt from `logits` (spectrum, start, parameter): the ends, their residuals, and J'J.
+
+    `residuals` maps (spectrum, start, trial, parameter) to (spectrum, start, trial, residual).
+    """
+
+    def at(points: np.ndarray) -> np.ndarray:
+        return residuals(points[:, :, None])[:, :, 0]
+
+    identity = np.eye(logits.shape[-1])
+    damping, current = np.ones((*logits.shape[:-1], 1, 1)), at(logits)
+    for _ in range(steps):
+        jacobian = (
+            residuals(logits[:, :, None] + _DIFFERENCE * identity) - current[:, :, None]
+        ) / _DIFFERENCE
+        curvature = jacobian @ jacobian.mT
+        step = np.linalg.solve(curvature + damping * identity, jacobian @ current[..., None])[..., 0]
+        trial = logits - step / np.maximum(1, np.abs(step).max(axis=-1, keepdims=True) / _LONGEST_STEP)
+        # A step along a curved valley climbs its wall; a second, stiffer step comes down again.
+        stiffer = curvature + 10 * (1 + damping) * identity
+        trial -= np.linalg.solve(stiffer, jacobian @ at(trial)[..., None])[..., 0]
+        new = at(trial)
+        better = np.sum(new**2, axis=-1, keepdims=True) < np.sum(current**2, axis=-1, keepdims=True)
+        logits, current = np.where(better, trial, logits), np.where(better, new, current)
+        damping = np.where(better[..., None], damping / 3, 10 * damping + 1)
+    return logits, current, curvature
 
 
 class Density(Protocol):
@@ -19,26 +138,6 @@ class Density(Protocol):
     def __getitem__(self, spectra: np.ndarray, /) -> Self: ...
 
     def log_density(self, unit: np.ndarray) -> np.ndarray: ...
-
-
-class Proposal(Density, Protocol):
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray: ...
-
-
-@dataclass(frozen=True)
-class Flat:
-    """The prior, for a batch of one."""
-
-    size: int
-
-    def __getitem__(self, _: np.ndarray) -> Self:
-        return self
-
-    def log_density(self, unit: np.ndarray) -> np.ndarray:
-        return np.zeros(unit.shape[:-1])
-
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return rng.random((1, count, self.size), np.float32)
 
 
 @dataclass(frozen=True)
@@ -56,7 +155,7 @@ class Sampled(Posterior):
 
 def sample_posterior(
     likelihood: Density,
-    mixture: Proposal,
+    mixture: Mixture,
     *,
     particles: int,
     moves: int,
@@ -92,14 +191,18 @@ def sample_posterior(
 
 
 def wander(density: Density, unit: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """More samples (sample, parameter) of one spectrum's posterior, by moving those that there are."""
-    flat, found = Flat(unit.shape[1]), []
-    state = _evaluate(density, flat, unit[None])
+    """More samples (sample, parameter) of one posterior, by moving those that there are."""
+    state, found = _evaluate(density, None, unit[None]), []
     for _ in range(-(-count // len(unit))):
         for _ in range(3):
-            _move(density, flat, state, np.ones(1), rng)
+            _move(density, None, state, np.ones(1), rng)
         found.append(state[0, :, :-2].copy())
     return rng.permutation(np.concatenate(found))[:count]
+
+
+def resampled(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Indices, in proportion to weights that sum to 1."""
+    return _resample(np.arange(len(weights))[None], weights[None], count, rng).ravel()
 
 
 def _has_collapsed(unit: np.ndarray) -> np.ndarray:
@@ -111,9 +214,11 @@ def _has_collapsed(unit: np.ndarray) -> np.ndarray:
     return np.any(np.mean(unit == median, axis=1) > 0.5, axis=-1)
 
 
-def _evaluate(likelihood: Density, mixture: Density, unit: np.ndarray) -> np.ndarray:
+def _evaluate(likelihood: Density, mixture: Density | None, unit: np.ndarray) -> np.ndarray:
     """The state of particles: their place, then ln q and ln p."""
-    densities = np.stack([mixture.log_density(unit), likelihood.log_density(unit)], axis=-1)
+    densities = np.stack(
+        [mixture.log_density(unit) if mixture else 0 * unit[..., 0], likelihood.log_density(unit)], axis=-1
+    )
     return np.concatenate([unit, densities], axis=-1, dtype=np.float32)
 
 
@@ -144,7 +249,11 @@ def _resample(state: np.ndarray, weights: np.ndarray, count: int, rng: np.random
 
 
 def _move(
-    likelihood: Density, mixture: Density, state: np.ndarray, beta: np.ndarray, rng: np.random.Generator
+    likelihood: Density,
+    mixture: Density | None,
+    state: np.ndarray,
+    beta: np.ndarray,
+    rng: np.random.Generator,
 ) -> None:
     """One Metropolis step along the difference of two other particles (ter Braak 2006), in place."""
     spectra, count, _ = state.shape

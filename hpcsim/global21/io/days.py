@@ -9,6 +9,10 @@ from hpcsim.engine.errors import UserError
 from hpcsim.global21.io.spectrum import Grid, Spectrum, on_grid
 
 LEAST_CHANNELS = 24
+_SAME_FREQUENCY, _SMOOTH_DEGREE = (
+    2e-8,
+    6,
+)  # relative: six decimals of a MHz; and of the sky about which it is rough
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,30 @@ class Days:
         return np.array([np.sum(self.bins[:row] == own) for row, own in enumerate(self.bins)])
 
 
+def _rows(spectrum: Spectrum, centres_mhz: np.ndarray) -> np.ndarray:
+    stated = spectrum.frequency_mhz
+    return np.searchsorted((stated[1:] + stated[:-1]) / 2, centres_mhz)
+
+
+def _at_centres(spectrum: Spectrum, centres_mhz: np.ndarray, temperature_k: np.ndarray) -> np.ndarray:
+    """Frequencies may lie off the grid because flagging moved them, or only because they were rounded in print.
+
+    The sky is so steep that a few kHz tell which: the smoother spectrum is the right one.
+    """
+    from scipy.interpolate import CubicSpline
+
+    stated, logs = np.log(spectrum.frequency_mhz[_rows(spectrum, centres_mhz)]), np.log(temperature_k)
+    centres = np.log(centres_mhz)
+    if len(logs) < LEAST_CHANNELS or np.allclose(stated, centres, rtol=0, atol=_SAME_FREQUENCY):
+        return temperature_k
+    moved = CubicSpline(stated, logs)(centres)
+    jumps = [
+        abs(np.diff(own - np.polynomial.Legendre.fit(centres, own, _SMOOTH_DEGREE)(centres))).mean()
+        for own in (moved, logs)
+    ]
+    return np.exp(moved) if jumps[0] < jumps[1] else temperature_k
+
+
 def days_on_grid(spectra: Sequence[Spectrum], grid: Grid, band_mhz: Sequence[float] | None) -> Days:
     source, frequency = (
         spectra[0].path.name + " and others" * (len({one.path for one in spectra}) > 1),
@@ -47,8 +75,14 @@ def days_on_grid(spectra: Sequence[Spectrum], grid: Grid, band_mhz: Sequence[flo
     values, weights = np.zeros((2, len(spectra), len(frequency)))
     for row, spectrum in enumerate(spectra):
         if spectrum.weights.any():
-            channels, *found = on_grid(spectrum, grid)
-            values[row, channels], weights[row, channels] = found
+            channels, temperature, _ = on_grid(spectrum, grid)
+            values[row, channels] = _at_centres(spectrum, frequency[channels], temperature)
+            # As given, so that the pieces of one spectrum keep their relative weights.
+            weights[row, channels] = (
+                spectrum.weights[_rows(spectrum, frequency[channels])]
+                if spectrum.has_weights
+                else grid.weights[grid.used][channels]
+            )
     times = np.array([one.lst_hours for one in spectra])
     band = frequency[[0, -1]] if band_mhz is None else np.ravel(band_mhz)
     if len(band) != 2 or not band[0] < band[1]:

@@ -1,97 +1,49 @@
-"""A model file alone, on a user's spectra."""
+"""A model file alone, on a user's spectra. Further measurements may bring their own models, and share its signal."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from hpcsim.engine.errors import UserError
-from hpcsim.engine.job import Document, check
 from hpcsim.engine.parts import Source
 from hpcsim.engine.streams import stream
-from hpcsim.engine.training.model import Model, ModelTests
+from hpcsim.engine.training.model import Model, read_lone_model
 from hpcsim.engine.training.threads import one_thread
-from hpcsim.global21.antenna import KnownAntenna
-from hpcsim.global21.curves import Tabulated
+from hpcsim.global21.inference import summary
+from hpcsim.global21.inference.family import Family
+from hpcsim.global21.inference.fit import Fit, fit
+from hpcsim.global21.inference.flaws import DEFAULT, PRIORS
 from hpcsim.global21.inference.measurement import Measurement
-from hpcsim.global21.inference.modes import signal_modes
-from hpcsim.global21.inference.networks import MixtureNetwork
-from hpcsim.global21.inference.stacking import Stack, stack
-from hpcsim.global21.inference.verdict.evidence import Evidence
-from hpcsim.global21.inference.verdict.family import Family
-from hpcsim.global21.inference.verdict.summary import as_columns, brief
 from hpcsim.global21.io.arrays import in_unit, spectra_of_arrays
-from hpcsim.global21.io.days import LEAST_CHANNELS, Days, days_on_grid
-from hpcsim.global21.io.spectrum import OPTIONS, Columns, Grid, Spectrum, read_spectra
-from hpcsim.global21.pipeline.cases import job_antenna, job_experiment
-from hpcsim.global21.pipeline.settings import Global21Job, SpectralJob
+from hpcsim.global21.io.days import LEAST_CHANNELS, Days
+from hpcsim.global21.io.manifest import Entry, read_manifest
+from hpcsim.global21.io.spectrum import OPTIONS, Columns, Spectrum, read_spectra
+from hpcsim.global21.pipeline.setups import Setup
 
+EFFORT = 4  # of a result, which can afford more than its other priors, its subsets or a test set
 _SUB_BANDS = {"lower": (0, 0.8), "middle": (0.1, 0.9), "upper": (0.2, 1)}  # shares of the band
 _LEAST_DAYS = 4  # for subsets of them
+_ARRAYS = ("frequency_mhz", "temperature_k", "weights", "lst_hours")
 
 
-def stored_curves(arrays: Mapping[str, np.ndarray]) -> Tabulated | None:
-    return Tabulated(arrays["curve_mhz"], arrays["curves_k"]) if "curves_k" in arrays else None
+class _Given(NamedTuple):
+    setup: Setup
+    spectra: Sequence[Spectrum]
+    days: Days
 
+    def measured(self, days: Days | None = None) -> Measurement:
+        return self.setup.measurement(*self.setup.stacked(days or self.days)[:2], self.days.source)
 
-class Reader:
-    """What applying either kind of model shares: files and arrays, sub-bands, and subsets of the days."""
-
-    job: SpectralJob
-    grid: Grid
-    family: Family
-    notes: Mapping[str, Any]
-    tests: ModelTests
-
-    def evidence(self, days: Days, rng: np.random.Generator) -> Evidence:
-        raise NotImplementedError
-
-    def result(self, days: Days, rng: np.random.Generator) -> xr.Dataset:
-        raise NotImplementedError
-
-    def shares(self, days: Days) -> np.ndarray:
-        """Of each spectrum in the weight of its stack."""
-        raise NotImplementedError
-
-    def apply_files(self, files: Sequence[Path], options: Mapping[str, Any]) -> xr.Dataset:
-        options = {name.replace("_", "-"): value for name, value in options.items()}
-        if options.get("instrument", self.notes["instrument"]) != self.notes["instrument"]:
-            raise UserError(
-                f"This model is for the instrument {self.notes['instrument']}. Leave out --instrument."
-            )
-        if strays := sorted(set(options) - {"instrument", "band", *OPTIONS.values()}):
-            raise UserError(f"--{strays[0]} does not apply to a 21-cm spectrum. Leave it out.")
-        if not files or len({path.resolve() for path in files}) < len(files):
-            raise UserError("Give one file of spectra or several, each once.")
-        # The reader checks the units, where it can name the column that they belong to.
-        given = Columns.model_construct(**{key: options.get(flag) for key, flag in OPTIONS.items()})
-        spectra = [
-            one for path in files for one in read_spectra(path, given=given, defaults=self.job.columns)
-        ]
-        return self._measure(spectra, options.get("band"))
-
-    def apply(
-        self,
-        frequency_mhz: np.ndarray,
-        temperature_k: np.ndarray,
-        weights: np.ndarray | None = None,
-        *,
-        lst_hours: np.ndarray | None = None,
-        band: Sequence[float] | None = None,
-    ) -> xr.Dataset:
-        spectra = spectra_of_arrays(frequency_mhz, temperature_k, weights, lst_hours)
-        return self._measure(spectra, None if band is None else in_unit("band", band, "MHz").tolist())
-
-    def _subsets(self, days: Days) -> Iterator[tuple[str, Days]]:
+    def subsets(self, shares: np.ndarray) -> Iterator[tuple[str, Days]]:
+        days = self.days
         low, high = days.frequency_mhz[days.weights.any(axis=0)][[0, -1]]
         for name, span in _SUB_BANDS.items():
             ends = low + (high - low) * np.array(span)
             yield f"{name} band, {ends[0]:.0f} to {ends[1]:.0f} MHz", days.within(ends)
-        turns = days.turns
-        if (count := turns.max() + 1) >= _LEAST_DAYS:
-            shares = self.shares(days)
+        if (count := (turns := days.turns).max() + 1) >= _LEAST_DAYS:
             halves = {
                 ("earlier", "later"): turns < count / 2,
                 ("odd", "even"): turns % 2 == 0,
@@ -101,95 +53,173 @@ class Reader:
                 for name, chosen in zip(names, (first, ~first), strict=True):
                     yield f"{name} {chosen.sum()} spectra", days.only(chosen)
 
-    def _stability(self, days: Days) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = []
-        for number, (name, subset) in enumerate(self._subsets(days)):
-            if subset.weights.any(axis=0).sum() >= LEAST_CHANNELS:
-                evidence = self.evidence(subset, rng := stream(self.job.seed, "apply", "subset", number))
-                rows.append({"name": name, **brief(evidence, evidence.draws(1000, rng).unit)})
-        return rows
-
-    def days(self, spectra: Sequence[Spectrum], band: Sequence[float] | None) -> Days:
-        return days_on_grid(spectra, self.grid, band)
-
-    def _measure(self, spectra: Sequence[Spectrum], band: Sequence[float] | None) -> xr.Dataset:
-        days = self.days(spectra, band)
-        with one_thread():
-            result, subsets = (
-                self.result(days, stream(self.job.seed, "apply", "posterior", 0)),
-                self._stability(days),
-            )
-            shares = self.shares(days)
-        ranges = ", ".join(
-            f"{name} {low:g} to {high:g}"
-            for name, (low, high) in self.family.experiment.signal_ranges.items()
+    @property
+    def assumptions(self) -> list[str]:
+        spectra, used = self.spectra, self.days.weights.any(axis=0).sum()
+        rows, unused = (
+            max(len(one.lines) for one in spectra),
+            dict.fromkeys(n for one in spectra for n in one.unused),
         )
-        used, rows = result.sizes["frequency"], max(len(one.lines) for one in spectra)
-        unused = dict.fromkeys(name for one in spectra for name in one.unused)
-        assumptions = [
-            f"A signal has the model's shape, with flat priors: {ranges}. The verdict weighs it against the "
-            "foregrounds, "
-            "ripples and noises of the table of models. It does not show that a feature is cosmological.",
-            *self.notes["assumptions"],
-            *[
-                f"{rows - used} of the {rows} channels are left out, as empty, of weight 0, or outside the band."
-            ]
-            * (used < rows),
-            *[
-                f"{len(shares)} of the {len(spectra)} spectra have data. Repeats are stacked, with weights "
-                "from their scatter."
-            ]
-            * (len(spectra) > 1),
+        left_out = (
+            f"{rows - used} of the {rows} channels are left out, as empty, of weight 0, or outside the band."
+        )
+        stacked = (
+            f"{len(self.days.bins)} of the {len(spectra)} spectra have data. They are of one antenna, and are stacked "
+            "with weights from their noise; a manifest makes them separate measurements."
+        )
+        return [
+            *self.setup.notes["assumptions"],
+            *[left_out] * int(used < rows),
+            *[stacked] * (len(spectra) > 1),
             *[f"The file's columns {', '.join(map(repr, unused))} are not used."] * bool(unused),
         ]
-        low, high = float(result.depth_lo95), float(result.depth_hi95)
-        odd = [
-            str(row["name"])
-            for row in subsets
-            if not (row["depth_lo95"] <= high and low <= row["depth_hi95"])
-        ]
-        cautions = [f"The depth is not stable: it differs for the {'; '.join(odd)}."] * bool(odd)
-        if self.tests.missed_grossly and result.verdict == "detected":
-            result = result.assign(verdict="ambiguous")
-        result = result.assign(as_columns(subsets, "subset") | {"spectrum_shares": ("day", shares)})
-        return result.assign_attrs(
-            source=days.source, assumptions=assumptions, cautions=result.cautions + cautions
-        )
 
 
-class Analyst(Reader):
-    """Reads what `Global21Study.context` wrote."""
-
+class Analyst:
     def __init__(self, model: Model, sources: Mapping[str, Source]) -> None:
-        arrays, self.notes, self.tests = model.context.arrays, model.context.notes, model.tests
-        self.job = job = check(Global21Job, Document(Path("The model"), self.notes["job"]), sources=sources)
-        self.grid = Grid(arrays["frequency_mhz"], arrays["weights"])
-        used = self.grid.frequency_mhz[self.grid.used]
-        antenna = (
-            KnownAntenna(used, arrays["gain"])
-            if "gain" in arrays
-            else job_antenna(job, job.instrument.cases[0], used)
+        self.setup, self._sources = Setup(model, sources), sources
+        self._families: dict[tuple[bytes, float], Family] = {}
+
+    def family(self, measurements: Sequence[Measurement]) -> Family:
+        experiment = self.setup.experiment
+        own = experiment.frequency_mhz
+        frequency = np.unique(np.concatenate([own, *(one.frequency_mhz for one in measurements)]))
+        if self.setup.job.signal.model in ("free-form", "table") and np.ptp(frequency) > np.ptp(own):
+            raise UserError(
+                f"This model's signal is known only from {own[0]:g} to {own[-1]:g} MHz, and the measurements span "
+                f"{frequency[0]:g} to {frequency[-1]:g}. Narrow their bands, or apply a model that has them all."
+            )
+        noise = 4.0 ** np.floor(np.log2(min(one.noise.of_mean_k for one in measurements)) / 2)
+        if (key := (frequency.tobytes(), noise)) not in self._families:
+            self._families[key] = Family(experiment, frequency, noise)
+        return self._families[key]
+
+    def fit(self, measurements: Sequence[Measurement], rng: np.random.Generator, **options: Any) -> Fit:
+        """What `apply`, the reports and the benchmarks all call."""
+        own = next((one for one in measurements if one.plain and self._is_own(one)), None)
+        return fit(
+            self.family(measurements), measurements, rng, **{"hint": own and self.setup.hint(own)} | options
         )
-        experiment = job_experiment(job, self.grid, antenna, stored_curves(arrays))
-        self.family = Family(experiment, signal_modes(experiment))
-        self.network = MixtureNetwork.of(model, experiment.target_count)
 
-    @staticmethod
-    def _stack(days: Days) -> Stack:
-        return stack(days.frequency_mhz, days.spectra_k, days.weights)
-
-    def _measurement(self, days: Days) -> Measurement:
-        channels = np.flatnonzero((found := self._stack(days)).weights)
-        weights = found.weights[channels]
-        return Measurement(
-            self.family, channels, found.spectrum_k[channels], weights / weights.mean(), source=days.source
+    def _is_own(self, measurement: Measurement) -> bool:
+        """Whether it is a single spectrum of this very model, so that its network and its plain fit apply."""
+        return (
+            measurement.plain is not None
+            and measurement.plain.experiment.ranges == self.setup.experiment.ranges
+            and measurement.plain.experiment.antenna is self.setup.experiment.antenna
         )
 
-    def shares(self, days: Days) -> np.ndarray:
-        return self._stack(days).shares
+    def _setup(self, path: Path | str | None) -> Setup:
+        if path is None:
+            return self.setup
+        if "job" not in (
+            model := read_lone_model(Path(path).expanduser())
+        ).context.notes or not model.study.startswith("global21"):
+            raise UserError(
+                f"{path} is no model for 21-cm spectra. Give one of global21-robust's kind, or of a drift scan."
+            )
+        return Setup(model, self._sources)
 
-    def evidence(self, days: Days, rng: np.random.Generator) -> Evidence:
-        return self._measurement(days).evidence(rng)
+    def apply_files(self, files: Sequence[Path], options: Mapping[str, Any]) -> xr.Dataset:
+        options, instrument = (
+            {name.replace("_", "-"): value for name, value in options.items()},
+            self.setup.notes["instrument"],
+        )
+        if options.get("instrument", instrument) != instrument:
+            raise UserError(f"This model is for the instrument {instrument}. Leave out --instrument.")
+        if strays := sorted(set(options) - {"instrument", "band", "manifest", *OPTIONS.values()}):
+            raise UserError(f"--{strays[0]} does not apply to a 21-cm spectrum. Leave it out.")
+        entries = {files[0].name: Entry(None, None, list(files))} if files else {}
+        entries = read_manifest(options["manifest"]) if "manifest" in options else entries
+        paths = [path.resolve() for entry in entries.values() for path in entry.files]
+        if not paths or len(set(paths)) < len(paths):
+            raise UserError("Give one file of spectra or several, each once.")
+        if missing := [path for path in files if path.resolve() not in paths]:
+            raise UserError(f"{missing[0]} has no row in the manifest. Add one, or leave the file out.")
+        # The reader checks the units, where it can name the column that they belong to.
+        columns, given = (
+            Columns.model_construct(**{key: options.get(flag) for key, flag in OPTIONS.items()}),
+            {},
+        )
+        for name, entry in entries.items():
+            setup = self._setup(entry.model)
+            spectra = [
+                one
+                for path in entry.files
+                for one in read_spectra(path, given=columns, defaults=setup.job.columns)
+            ]
+            given[name] = _Given(setup, spectra, setup.days(spectra, entry.band_mhz or options.get("band")))
+        return self._measure(given)
 
-    def result(self, days: Days, rng: np.random.Generator) -> xr.Dataset:
-        return self._measurement(days).result(self.network, rng)
+    def apply(
+        self,
+        frequency_mhz: np.ndarray,
+        temperature_k: np.ndarray,
+        weights: np.ndarray | None = None,
+        *,
+        lst_hours: np.ndarray | None = None,
+        band: Sequence[float] | None = None,
+        others: Sequence[Mapping[str, Any]] = (),
+    ) -> xr.Dataset:
+        """Each of `others` is a further measurement, with these keywords, and with a `model` file if it has its own."""
+        first, given = dict(zip(_ARRAYS, (frequency_mhz, temperature_k, weights, lst_hours), strict=True)), {}
+        for number, own in enumerate([first | {"band": band}, *others], 1):
+            if not set(_ARRAYS[:2]) <= set(own) <= {*_ARRAYS, "band", "model"}:
+                raise UserError(
+                    f"One of others has the keys {list(own)}. Give {', '.join(_ARRAYS[:2])}, and any of weights, lst_hours, band and model."
+                )
+            setup, spectra = self._setup(own.get("model")), spectra_of_arrays(*map(own.get, _ARRAYS))
+            ends = None if own.get("band") is None else in_unit("band", own["band"], "MHz").tolist()
+            given[f"measurement {number}"] = _Given(setup, spectra, setup.days(spectra, ends))
+        return self._measure(given)
+
+    def _measure(self, given: Mapping[str, _Given]) -> xr.Dataset:
+        first, *others = given.values()
+        rng = stream(self.setup.job.seed, "apply", "posterior", 0)
+        with one_thread():
+            measurements = [one.measured() for one in given.values()]
+            shares = np.concatenate([one.setup.stacked(one.days)[2] for one in given.values()])
+            fits = {
+                name: self.fit(measurements, rng, prior=name, effort=EFFORT if name == DEFAULT else 1)
+                for name in PRIORS
+            }
+            if others:
+                parts = {
+                    f"{name} alone": self.fit([one], rng, effort=2)
+                    for name, one in zip(given, measurements, strict=True)
+                }
+            else:
+                subsets = (
+                    (name, days)
+                    for name, days in first.subsets(shares)
+                    if days.weights.any(axis=0).sum() >= LEAST_CHANNELS
+                )
+                parts = {name: self.fit([first.measured(days)], rng) for name, days in subsets}
+            plain = measurements[0].plain if not others and self._is_own(measurements[0]) else None
+            result = summary.result(fits, parts, list(given), plain, rng)
+        ranges = ", ".join(
+            f"{name} {low:g} to {high:g}" for name, (low, high) in self.setup.experiment.signal_ranges.items()
+        )
+        assumptions = [
+            f"A signal has the model's shape, with flat priors: {ranges}. The verdict weighs it against smooth "
+            "foregrounds and the instrument's flaws. It does not show that a feature is cosmological.",
+            *(f"{name}: " * bool(others) + text for name, one in given.items() for text in one.assumptions),
+        ]
+        cautions = [
+            f"The tests of {name}'s model: {one.setup.tests.summary}"
+            for name, one in given.items()
+            if one.setup is not self.setup and not one.setup.tests.passed
+        ]
+        if any(one.tests.missed_grossly for one in (self.setup, *(own.setup for own in given.values()))):
+            result = result.assign(
+                {
+                    key: own.where(own != "detected", "ambiguous")
+                    for key, own in result.items()
+                    if str(key).endswith("verdict")
+                }
+            )
+        return result.assign(spectrum_shares=("day", shares)).assign_attrs(
+            source=", ".join(given) if others else first.days.source,
+            assumptions=assumptions,
+            cautions=cautions + result.cautions,
+        )

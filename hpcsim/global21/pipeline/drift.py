@@ -10,11 +10,11 @@ import numpy as np
 from hpcsim.engine.arrays import Arrays, cached
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import InputFile, Job, plain, recorded
-from hpcsim.engine.report.intervals import LIMITS
 from hpcsim.engine.streams import stream
 from hpcsim.engine.study import Group, Reader, Results, Study, Table, Variable
 from hpcsim.engine.training.model import Context, Model
 from hpcsim.global21.beam import dipole
+from hpcsim.global21.pipeline import verdicts
 from hpcsim.global21.pipeline.cases import (
     curve_arrays,
     job_grid,
@@ -24,6 +24,7 @@ from hpcsim.global21.pipeline.cases import (
     without_files,
 )
 from hpcsim.global21.pipeline.drift_settings import DriftJob
+from hpcsim.global21.pipeline.verdicts import CASES
 from hpcsim.global21.sky.drift import (
     DRIFT_VERSION,
     Doubts,
@@ -34,6 +35,7 @@ from hpcsim.global21.sky.drift import (
     synthetic_sky,
     transmission,
 )
+from hpcsim.global21.sky.flaws import GROUP
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -41,10 +43,10 @@ if TYPE_CHECKING:
     from hpcsim.engine.parts import Source
     from hpcsim.engine.report.page import Page
     from hpcsim.engine.training.lesson import Lesson
-    from hpcsim.global21.pipeline.drift_apply import ScanAnalyst
+    from hpcsim.global21.pipeline.apply import Analyst
 
-MODEL, CASES = "drift", ("none", "signal")
-_CHUNK, _SCORED_CHUNK = 250, 10
+MODEL = "drift"
+_CHUNK = 250
 
 
 def _sky(files: Mapping[str, InputFile], number: int) -> Sky:
@@ -57,6 +59,7 @@ def _sky(files: Mapping[str, InputFile], number: int) -> Sky:
 
 class DriftStudy(Study):
     job_type: ClassVar[type[Job]] = DriftJob
+    as_stored = staticmethod(verdicts.as_stored)
 
     def __init__(self, job: DriftJob) -> None:
         self.job, self.grid = job, job_grid(job)
@@ -64,7 +67,7 @@ class DriftStudy(Study):
         self.frequency, self.doubts = self.experiment.frequency_mhz, Doubts(**job.errors.model_dump())
         self.gain = transmission(self.frequency, job.errors.ionosphere)
         self._axes = {"lst": job.site.bins, "channel": len(self.frequency)}
-        self._analyst: ScanAnalyst | None = None
+        self._analyst: Analyst | None = None
 
     @cached_property
     def telescope(self) -> Telescope:
@@ -123,7 +126,9 @@ class DriftStudy(Study):
         settings |= {"seed": job.seed, "drift": DRIFT_VERSION, "realizations": length}  # type: ignore[dict-item]
         settings |= {"columns": recorded(job.columns)} if job.channels.file else {}
         settings |= (
-            {"evaluation": recorded(job.evaluation, without={"signal"})} if name == "evaluation" else {}
+            {"evaluation": recorded(job.evaluation, without={"signal", "verdicts"})}
+            if name == "evaluation"
+            else {}
         )
         labels: dict[str, Any] = {
             "lst": bin_centres(job.site.bins).tolist(),
@@ -178,7 +183,7 @@ class DriftStudy(Study):
 
     def lesson(self, model: str, reduced: Reader) -> Lesson:
         from hpcsim.engine.training.lesson import Lesson, Schedule, statistics
-        from hpcsim.global21.inference.drift import ScanNetwork
+        from hpcsim.global21.inference.networks import ScanNetwork
 
         def pieces(low: int, high: int) -> Iterator[list[np.ndarray]]:
             """Those from one tenth of the scans to another."""
@@ -226,55 +231,37 @@ class DriftStudy(Study):
         return Context(arrays, {"job": job, "instrument": self.instrument, "assumptions": self.assumptions})
 
     def scored(self) -> list[Group]:
-        case = {"case": len(CASES)}
-        variables = dict.fromkeys(["detected", "ln_bayes", "depth_mean"], Variable(case, "float64", "1"))
-        variables["depth"] = Variable(case | {"quantile": len(LIMITS)}, "float64", "K")
-        table = Table("realization", self.job.evaluation.realizations, _SCORED_CHUNK, variables)
-        return [
-            Group(
-                "evaluation", self._observing, [table], {"case": CASES, "quantile": list(LIMITS)}, model=MODEL
-            )
-        ]
+        """Every test scan as it is, and the first few with a flaw."""
+        table = verdicts.table(self.job.evaluation.realizations, {})
+        flawed = [verdicts.group(self.job, GROUP, MODEL, self._observing)] * bool(
+            self.job.evaluation.verdicts
+        )
+        return [Group("evaluation", self._observing, [table], verdicts.LABELS, model=MODEL), *flawed]
+
+    @property
+    def test_depth_k(self) -> float:
+        return float(-self.experiment.signal_k(self.test_signal).min())
 
     def score(self, group: str, axis: str, rows: range, results: Results) -> Mapping[str, np.ndarray]:
-        from hpcsim.engine.parts import sources_in
-
-        # Not the model file's own context, which is that of the job that it was last completed for.
-        model = results.model(MODEL)
-        self._analyst = self._analyst or self.estimator(
-            Model(model.state, [], [], context=self.context(MODEL, results.sims)), sources_in(self.job)
+        self._analyst = self._analyst or verdicts.analyst(self, self.job, MODEL, results)
+        noise = np.broadcast_to(self.unit_k, (len(rows), *self.unit_k.shape))
+        mocks = verdicts.Mocks(
+            results.reduced.read("evaluation", "scan", rows), noise, np.full(len(rows), self.test_depth_k)
         )
-        estimator, weights, found = (
-            self._analyst.estimator,
-            np.broadcast_to(np.ones(1), self.unit_k.shape),
-            [],
-        )
-        for row, scans in zip(rows, results.reduced.read(group, "scan", rows), strict=True):
-            for scan in scans:
-                evidence = estimator.evidence(
-                    scan, weights, rng := stream(self.job.seed, group, "posterior", row)
-                )
-                depths = estimator.family.depth_k(evidence.draws(1000, rng).unit)
-                found.append(
-                    (
-                        evidence.verdict == "detected",
-                        evidence.ln_bayes,
-                        depths.mean(),
-                        np.quantile(depths, list(LIMITS.values())),
-                    )
-                )
-        columns = (np.array(column) for column in zip(*found, strict=True))
-        names = ("detected", "ln_bayes", "depth_mean", "depth")
-        return {
-            name: array.reshape(len(rows), len(CASES), *array.shape[1:])
-            for name, array in zip(names, columns, strict=True)
-        }
+        return verdicts.scores(self._analyst, mocks, rows, with_flaws=group == GROUP)
 
     def report(self, results: Results) -> Page:
         from hpcsim.global21.report.drift import drift_report
 
-        depth = float(-self.experiment.signal_k(self.test_signal).min())
-        return drift_report(results, MODEL, self.frequency, depth, self.instrument, self.assumptions)
+        return drift_report(
+            results,
+            MODEL,
+            self.frequency,
+            self.test_depth_k,
+            self.instrument,
+            self.assumptions,
+            has_verdicts=bool(self.job.evaluation.verdicts),
+        )
 
     def model_for(self, instrument: str | None, folder: Path) -> str:
         if instrument not in (None, self.instrument):
@@ -282,10 +269,10 @@ class DriftStudy(Study):
         return MODEL
 
     @staticmethod
-    def estimator(model: Model, sources: Mapping[str, Source]) -> ScanAnalyst:
-        from hpcsim.global21.pipeline.drift_apply import ScanAnalyst
+    def estimator(model: Model, sources: Mapping[str, Source]) -> Analyst:
+        from hpcsim.global21.pipeline.apply import Analyst
 
-        return ScanAnalyst(model, sources)
+        return Analyst(model, sources)
 
     @staticmethod
     def page(result: xr.Dataset) -> Page:

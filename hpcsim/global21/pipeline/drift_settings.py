@@ -73,6 +73,8 @@ class Simulation(Settings):
 class Evaluation(Settings):
     realizations: int = Field(default=200, ge=1, le=1_000_000)
     """The number of test scans."""
+    verdicts: int = Field(default=60, ge=0)
+    """How many of them also get a flaw, and then the verdict of `apply` again."""
     maps: Maps = {}
     """Their sky, given as `sky.maps` is. By default, `sky.maps`, or else another synthetic sky."""
     signal: dict[str, float] = {}

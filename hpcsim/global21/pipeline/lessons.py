@@ -8,8 +8,8 @@ import numpy as np
 from hpcsim.engine.study import Reader
 from hpcsim.engine.training.lesson import Lesson, Samples, Schedule, statistics
 from hpcsim.global21.inference.likelihood import FEATURES
-from hpcsim.global21.inference.mixture import logit
 from hpcsim.global21.inference.networks import MixtureNetwork, PaperNetwork, paper_outputs
+from hpcsim.global21.inference.sampling import logit
 from hpcsim.global21.pipeline.settings import Global21Job
 from hpcsim.global21.sky.experiment import Experiment
 

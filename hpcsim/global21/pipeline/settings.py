@@ -157,6 +157,8 @@ class Simulation(Settings):
 class Evaluation(Settings):
     realizations: int = Field(default=3000, ge=1, le=1_000_000)
     """The number of fresh test spectra for each instrument."""
+    verdicts: int = Field(default=60, ge=0)
+    """How many of them also get the verdict of `apply`, with a flaw, with and without their signal."""
     other_hours: list[Annotated[float, Field(gt=0)]] = []
     """Further observing times at which to test the paper's recipe."""
     starts: int = Field(default=48, ge=1, le=1024)

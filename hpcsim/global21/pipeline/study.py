@@ -14,7 +14,7 @@ from hpcsim.engine.training.model import Context, Model
 from hpcsim.global21.inference.likelihood import FEATURES, compress
 from hpcsim.global21.inference.modes import SignalModes, signal_modes
 from hpcsim.global21.io.reflection import unused_columns
-from hpcsim.global21.pipeline import scoring
+from hpcsim.global21.pipeline import scoring, verdicts
 from hpcsim.global21.pipeline.cases import (
     curve_arrays,
     job_cases,
@@ -24,6 +24,7 @@ from hpcsim.global21.pipeline.cases import (
     without_files,
 )
 from hpcsim.global21.pipeline.settings import Global21Job
+from hpcsim.global21.sky.flaws import GROUP
 from hpcsim.global21.sky.simulation import BLOCK, draw_noise, draw_parameters
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ _CHUNK_VALUES = 2**21
 
 class Global21Study(Study):
     job_type: ClassVar[type[Job]] = Global21Job
+    as_stored = staticmethod(verdicts.as_stored)
 
     def __init__(self, job: Global21Job) -> None:
         self.job = job
@@ -130,7 +132,7 @@ class Global21Study(Study):
         job, file = self.job, self.job.instrument.reflection_file
         unused = unused_columns(file.path) if file and instrument == "measured" else []
         return [
-            f"The instrument is {instrument}. The best fit has the foreground {job.foreground.model}, and white noise.",
+            f"The instrument is {instrument}, and the foreground is {job.foreground.model} with any further smooth terms.",
             *[f"The reflection table's columns {', '.join(map(repr, unused))} are not used."] * bool(unused),
         ]
 
@@ -154,9 +156,16 @@ class Global21Study(Study):
         )
 
     def scored(self) -> list[Group]:
-        """A group for each instrument."""
-        settings = recorded(self.job.evaluation)
-        return [
+        """For each instrument, the verdicts of `apply`, and the posteriors of the paper's problem."""
+        settings, cases = recorded(self.job.evaluation, without={"verdicts"}), self.cases["evaluation"]
+        if self.job.recipe == "paper":
+            return []
+        tested = [
+            verdicts.group(self.job, f"{case.instrument}-{GROUP}", case.model, {})
+            for case in cases
+            if self.job.evaluation.verdicts
+        ]
+        return tested + [
             Group(
                 case.instrument,
                 settings,
@@ -164,13 +173,29 @@ class Global21Study(Study):
                 source="evaluation",
                 model=case.model,
             )
-            for case in self.cases["evaluation"]
-            if self.job.recipe == "robust"
+            for case in cases
         ]
 
     def score(self, group: str, axis: str, rows: range, results: Results) -> Mapping[str, np.ndarray]:
-        index = [case.instrument for case in self.cases["evaluation"]].index(group)
-        return scoring.scores(self.job, self.cases["evaluation"][index], index, self.modes, rows, results)
+        names = [case.instrument for case in self.cases["evaluation"]]
+        case = self.cases["evaluation"][
+            index := names.index(group if group in names else group.rpartition("-")[0])
+        ]
+        if group in names:
+            return scoring.scores(self.job, case, index, self.modes, rows, results)
+        experiment = case.experiment
+        truth = results.reduced.read("evaluation", "parameters", rows)[:, index, : len(experiment.names)]
+        spectra = results.reduced.read("evaluation", "spectrum", rows)[:, index]
+        signals = experiment.signal_k(truth, dtype=np.float64)
+        pairs = np.stack(
+            [spectra - signals * experiment.gain(truth[:, experiment.target_count :]), spectra], axis=1
+        )
+        mocks = verdicts.Mocks(
+            pairs[:, :, None], experiment.noise_k(truth)[:, None], -signals.min(axis=1).clip(None, 0)
+        )
+        return verdicts.scores(
+            verdicts.analyst(self, self.job, case.model, results), mocks, rows, with_flaws=True
+        )
 
     def report(self, results: Results) -> Page:
         from hpcsim.global21.report.paper import Predictions, paper_report
@@ -188,7 +213,7 @@ class Global21Study(Study):
         examples = [
             scoring.examples(job, case, index, self.modes, results) for index, case in enumerate(cases)
         ]
-        return robust_report(cases, examples, results)
+        return robust_report(cases, examples, results, has_verdicts=bool(job.evaluation.verdicts))
 
     def model_for(self, instrument: str | None, folder: Path) -> str:
         if self.job.recipe == "paper":

@@ -8,6 +8,8 @@ from hpcsim.engine.report.intervals import by_limit, is_covered
 from hpcsim.engine.report.page import Figure, Page, Section
 from hpcsim.engine.study import Results
 from hpcsim.global21.report import figures
+from hpcsim.global21.report.verdicts import Verdicts, verdict_checks, verdict_sections
+from hpcsim.global21.sky.flaws import GROUP
 
 
 def drift_report(
@@ -17,6 +19,8 @@ def drift_report(
     depth_k: float,
     instrument: str,
     assumptions: list[str],
+    *,
+    has_verdicts: bool,
 ) -> Page:
     """The scored cases are scans with no signal, and the same with one of this depth."""
     detected, ln_bayes, means, depths = (
@@ -24,7 +28,9 @@ def drift_report(
     )
     without, limits = (by_limit(depths[:, case]) for case in (0, 1))
     held = {n: is_covered((limits[f"lo{n}"], limits[f"hi{n}"]), depth_k) for n in (68, 95)}
+    flawed = {instrument: Verdicts.of(results, GROUP)} if has_verdicts else {}
     checks = [calibration.coverage_check("the depth", n / 100, {instrument: own}) for n, own in held.items()]
+    checks += verdict_checks(flawed)
     scores = {
         "depth_rms_mK": 1000 * np.sqrt(np.mean((means[:, 1] - depth_k) ** 2)),
         "depth_bias_mK": 1000 * np.mean(means[:, 1] - depth_k),
@@ -32,6 +38,7 @@ def drift_report(
         "detection": detected[:, 1].mean(),
         "false_detection": detected[:, 0].mean(),
         "upper95_mK": 1000 * np.median(without["upper95"]),
+        **(flawed[instrument].scores if flawed else {}),
     }
     metrics = pd.DataFrame(
         [(model, instrument, *score) for score in scores.items()],
@@ -72,6 +79,7 @@ def drift_report(
         f"{scores['upper95_mK']:.0f} mK. {calibration.summary(checks)}",
         sections=[
             Section("Scores", [parts[0], about, pd.DataFrame([scores])]),
+            *verdict_sections(flawed),
             Section("Calibration", [calibration.table(checks), calibration.ABOUT]),
             Section(
                 "The foreground",

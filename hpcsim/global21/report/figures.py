@@ -21,7 +21,7 @@ from hpcsim.engine.report.look import (
     plain,
 )
 from hpcsim.engine.training.model import Model
-from hpcsim.global21.inference.verdict.evidence import DETECTED
+from hpcsim.global21.inference.fit import DETECTED
 from hpcsim.global21.report.scores import rms_mk
 from hpcsim.global21.report.symbols import labelled, symbol
 
@@ -207,6 +207,18 @@ def residuals(
         panel.set_title(f"{title}: {size:.1f} mK rms", fontsize=10)
         panel.set_ylabel(RESIDUAL)
     others[-1].set_xlabel(FREQUENCY)
+    return figure
+
+
+def flaws(curves: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Figure:
+    """For each measurement its frequencies, and the flaw's median and 68% ends (3, channel) in K."""
+    figure, ((panel,),) = panels(1, 1)
+    for index, (name, (frequency_mhz, (median, low, high))) in enumerate(curves.items()):
+        panel.fill_between(frequency_mhz, 1000 * low, 1000 * high, color=colour(index), alpha=0.3, lw=0)
+        panel.plot(frequency_mhz, 1000 * median, color=colour(index), lw=1, label=plain(name))
+    panel.set(xlabel=FREQUENCY, ylabel="Fitted flaw [mK]")
+    if len(curves) > 1:
+        legend(figure, panel)
     return figure
 
 

@@ -1,4 +1,4 @@
-"""The page of one spectrum's result."""
+"""The page of a result."""
 
 from typing import Any
 
@@ -8,14 +8,17 @@ import xarray as xr
 from hpcsim.engine.report.chains import encode_chain
 from hpcsim.engine.report.intervals import LIMITS
 from hpcsim.engine.report.page import Figure, Page, Section
-from hpcsim.global21.inference.verdict.evidence import DETECTED, NOT_DETECTED, SURVIVES
+from hpcsim.global21.inference.fit import DETECTED, NOT_DETECTED
 from hpcsim.global21.report import figures
 
-_MODELS = (
-    f"A signal is detected if ln B is above {DETECTED:g} over all models and over those of a beam, and above "
-    f"{SURVIVES:g} over those of each other hurdle. It is not detected if ln B over all is below "
-    f"{NOT_DETECTED:g}. Each "
-    "model integrates over the noise's level and correlation. ln Z is counted from the highest, and depths are in K."
+_RULE = (
+    f"A signal is detected if ln B is above {DETECTED:g} under the default prior on the flaws, and not detected if it "
+    f"is below {NOT_DETECTED:g}. The other priors show how much of that is owed to the choice. ln Z is counted from "
+    "the highest, and depths are in K."
+)
+_RESIDUALS = (
+    "p_value tests what the foreground, the flaw and the signal leave, for correlations and for outliers. The noise is "
+    "that of one channel in the mean of any bins."
 )
 
 
@@ -36,6 +39,22 @@ def _depths(name: str, caption: str, labels: pd.Series, table: pd.DataFrame) -> 
     return Figure(name, caption, figures.depths(list(labels), quantiles, table.ln_bayes.to_numpy()))
 
 
+def _each(result: xr.Dataset) -> dict[str, xr.Dataset]:
+    names = result.measurement_name.values
+    return {
+        str(name): result.isel(frequency=result.measured_by.values == index)
+        for index, name in enumerate(names)
+    }
+
+
+def _residuals(name: str, own: xr.Dataset, title: str) -> Figure:
+    both = {"Without a signal": own.residual_without_signal.values, "With a signal": own.residual.values}
+    caption = f"The data{title}, and what the plain fits leave of them. Grey is one sigma of noise."
+    return Figure(
+        name, caption, figures.residuals(own.frequency.values, own.spectrum.values, both, own.noise.values)
+    )
+
+
 def _verdict(result: xr.Dataset) -> tuple[str, list[Section], dict[str, Any]]:
     """Two sentences, the sections and the numbers."""
     models, subsets = _rows(result, "model"), _rows(result, "subset")
@@ -43,27 +62,30 @@ def _verdict(result: xr.Dataset) -> tuple[str, list[Section], dict[str, Any]]:
     depth = {name: float(result[f"depth_{name}"]) for name in LIMITS}
     numbers = {name: result[name].item() for name in names} | {"upper95": depth["upper95"], "depth": depth}
     numbers |= {"models": models.to_dict("records"), "stability": subsets.to_dict("records")}
-    labels = (
-        models.form
-        + ", "
-        + models.terms.astype(str)
-        + " terms"
-        + models.ripple.map({True: ", ripple", False: ""})
+    measurements = _rows(result, "measurement")
+    numbers |= {"measurements": measurements.to_dict("records"), "p_value": float(measurements.p_value.min())}
+    numbers["agreement"] = {
+        str(k).removeprefix("agreement_"): v.item()
+        for k, v in result.items()
+        if str(k).startswith("agreement_")
+    }
+    flaws = {
+        name: (own.frequency.values, own.flaw.sel(statistic=["median", "lo68", "hi68"]).values.T)
+        for name, own in _each(result).items()
+    }
+    about_flaw = (
+        "The likeliest flaw in the mean of any bins, given a signal, with its 68% range over the posterior."
     )
     sections = [
         Section(
             "Is there a signal?",
             [
-                _depths(
-                    "models",
-                    "What each model makes of the signal.",
-                    labels,
-                    models,
-                ),
-                _MODELS,
+                _depths("models", "The signal under each prior on the flaws.", models.prior, models),
+                _RULE,
                 models,
             ],
-        )
+        ),
+        Section("The flaws", [Figure("flaw", about_flaw, figures.flaws(flaws)), _RESIDUALS, measurements]),
     ]
     if len(subsets):
         shown = subsets.drop(columns=["depth_lo68", "depth_hi68", "depth_upper95"])
@@ -78,8 +100,15 @@ def _verdict(result: xr.Dataset) -> tuple[str, list[Section], dict[str, Any]]:
         if numbers["verdict"] == "detected"
         else "The depth is under {upper95:.2f} K at 95%."
     )
+    agreement = ""
+    if both := numbers["agreement"]:
+        agreement = (
+            f"; the measurements {'agree' if both['agree'] else 'disagree'}, with p = {both['p_value']:.2g}"
+        )
     sentence = (
-        "Verdict: {verdict} (ln B is {ln_bayes:.1f} over all models, {ln_bayes_flexible:.1f} when flexible). "
+        "Verdict: {verdict} (ln B is {ln_bayes:.1f}, and at least {ln_bayes_flexible:.1f} under other priors"
+        + agreement
+        + "). "
     )
     return sentence.format(**numbers) + about.format(**depth), sections, numbers
 
@@ -101,23 +130,26 @@ def result_page(result: xr.Dataset) -> Page:
     corner = figures.corner(
         list(best.index[sampled]), result.samples.values[:, sampled], best.to_numpy()[sampled]
     )
-    signal = figures.reconstructions(
-        frequency, {"": result.signal}, "best fit", residual_k=result.residual.values
+    channels["flaw_K"], each = result.flaw.sel(statistic="median"), _each(result)
+    channels |= (
+        {"measurement": result.measurement_name.values[result.measured_by.values]} if len(each) > 1 else {}
     )
-    both = {
-        "Without a signal": result.residual_without_signal.values,
-        "With a signal": result.residual.values,
-    }
-    residuals = figures.residuals(frequency, result.spectrum.values, both, result.noise.values)
+    rising = result.isel(frequency=frequency.argsort())
+    signal = figures.reconstructions(
+        rising.frequency.values, {"": rising.signal}, "best fit", residual_k=rising.residual.values
+    )
+    residuals = [
+        _residuals(f"residuals-{index + 1}" if index else "residuals", own, f" of {name}" * (len(each) > 1))
+        for index, (name, own) in enumerate(each.items())
+    ]
     samples = result.samples.to_pandas()
     ranges = dict(zip(samples.columns, result.ranges.values[result.is_signal.values].tolist(), strict=False))
     fit = ", ".join(f"{name} = {value:.4g}" for name, value in best[result.is_signal.values].items())
     table = parameters.map("{:.6g}".format).reset_index()
     about = (
-        "The signal's posterior bands over all models. The points are the plain best fit's signal plus its residual, "
+        "The signal's posterior bands. The points are the plain best fit's signal plus its residual, "
         "so they rest on that fit's foreground, and follow it whether or not a signal is detected."
     )
-    caption = "The data, and what the plain fits leave of them. Grey is one sigma of noise."
     return Page(
         title=f"The global 21-cm signal in {result.source}",
         headline=f"{verdict} The plain best fit, {fit}, leaves {numbers['residual_rms_mK']:.1f} mK rms in "
@@ -125,7 +157,7 @@ def result_page(result: xr.Dataset) -> Page:
         sections=[
             Section(
                 "The data and the signal",
-                [Figure("signal", about, signal), Figure("residuals", caption, residuals)],
+                [Figure("signal", about, signal), *residuals],
             ),
             *sections,
             Section(
@@ -133,7 +165,7 @@ def result_page(result: xr.Dataset) -> Page:
                 [
                     Figure(
                         "posterior",
-                        f"The joint posterior over all models; the plain best fit is orange. {figures.CONTOURS}",
+                        f"The joint posterior; the plain best fit is orange. {figures.CONTOURS}",
                         corner,
                     ),
                     table,

@@ -10,10 +10,12 @@ from hpcsim.engine.report.calibration import Check, coverage_check, rank_check
 from hpcsim.engine.report.intervals import is_central, span
 from hpcsim.engine.report.page import Figure, Page, Section
 from hpcsim.engine.study import Results
-from hpcsim.global21.inference.verdict.summary import summarised
+from hpcsim.global21.inference.summary import summarised
 from hpcsim.global21.report import figures
 from hpcsim.global21.report.scores import ESTIMATORS, Summary
+from hpcsim.global21.report.verdicts import Verdicts, verdict_checks, verdict_sections
 from hpcsim.global21.sky.cases import Case
+from hpcsim.global21.sky.flaws import GROUP
 
 _SHOWN = ["posterior_mean_nrmse", "nrmse", "signal_rms_mK", "coverage68", "coverage95"]
 
@@ -121,19 +123,23 @@ def _headline(outcomes: list[Outcome], scores: list[dict[str, float]], checks: l
     )
 
 
-def robust_report(cases: list[Case], examples: list[np.ndarray], results: Results) -> Page:
+def robust_report(
+    cases: list[Case], examples: list[np.ndarray], results: Results, *, has_verdicts: bool
+) -> Page:
     """`examples` are samples of each case's first test spectra."""
     truth = results.reduced.read("evaluation", "parameters")
     outcomes = [
         Outcome.of(case, truth[:, index], examples[index], results) for index, case in enumerate(cases)
     ]
     scores = {outcome.case.instrument: outcome.scores() for outcome in outcomes}
+    flawed = {name: Verdicts.of(results, f"{name}-{GROUP}") for name in scores if has_verdicts}
     rows = [
         (estimator, instrument, metric, value)
         for estimator in outcomes[0].summaries
         for instrument in scores
         for metric, value in scores[instrument][estimator].items()
     ]
+    rows += [("apply", name, *score) for name, own in flawed.items() for score in own.scores.items()]
     metrics = pd.DataFrame(rows, columns=["estimator", "instrument", "metric", "value"])
     first = outcomes[0]
     names = first.case.experiment.names[: first.case.experiment.target_count]
@@ -159,14 +165,15 @@ def robust_report(cases: list[Case], examples: list[np.ndarray], results: Result
     )
     models = {outcome.case.instrument: results.model(outcome.case.model) for outcome in outcomes}
     loss = Figure("loss", "Validation loss, and training loss dashed.", figures.losses(models, "Loss"))
-    checks = _checks(outcomes)
+    checks = verdict_checks(flawed) + _checks(outcomes)
     return Page(
         title="The global 21-cm signal: robust estimator",
         headline=_headline(outcomes, [own["robust"] for own in scores.values()], checks),
         sections=[
-            Section("Accuracy", accuracy),
+            *verdict_sections(flawed),
+            Section("Accuracy with the foreground and the noise known", accuracy),
             Section("Calibration", [excess, calibration.table(checks), calibration.ABOUT]),
-            _scores_section(metrics),
+            _scores_section(metrics[metrics.estimator != "apply"]),
             *map(_case_section, outcomes),
             Section("Training", [loss]),
         ],
@@ -178,5 +185,9 @@ def robust_report(cases: list[Case], examples: list[np.ndarray], results: Result
             if outcome.unconverged
         ],
         metrics=metrics,
-        tests={outcome.case.model: calibration.for_model(_checks([outcome])) for outcome in outcomes},
+        tests={
+            case.model: calibration.for_model(verdict_checks({case.instrument: flawed[case.instrument]}))
+            for case in cases
+            if flawed
+        },
     )
