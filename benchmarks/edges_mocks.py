@@ -24,8 +24,41 @@ def noise(rng, mk, correlation=0.0):
     )
 
 
-def ripple(rng, most_k=0.1):
-    return rng.uniform(0, most_k) * np.sin(2 * np.pi * MHZ / rng.uniform(5, 30) + rng.uniform(0, 2 * np.pi))
+def _wave(rng, periods_mhz=(10, 25), along=MHZ):
+    return np.sin(2 * np.pi * (along / rng.uniform(*periods_mhz) + rng.random()))
+
+
+def _sign(rng):
+    return rng.choice([-1, 1])
+
+
+# Each gives what to add to a sky (..., channel), in K.
+FLAWS = {
+    "none": lambda rng, sky: 0,
+    "ripple": lambda rng, sky: rng.uniform(0, 0.1) * _wave(rng, (5, 30)),
+    "damped": lambda rng, sky: 0.06 * X**-4 * _wave(rng),
+    "chirped": lambda rng, sky: 0.1 * _wave(rng, (10, 20), (MHZ - 75) * (1 + 0.008 * (MHZ - 75))),
+    "gain": lambda rng, sky: 1e-4 * sky * _wave(rng),
+    "two-ripples": lambda rng, sky: 0.08 * (_wave(rng) + _wave(rng)),
+    "step": lambda rng, sky: 0.2 * _sign(rng) * (rng.uniform(60, 90) < MHZ),
+}
+# These played no part in the choice of the likelihood or of its priors.
+UNSEEN_FLAWS = {
+    # Of the ground plane: a Lorentzian in the gain, 2 to 6 MHz wide.
+    "resonance": lambda rng, sky: (
+        1e-4 * _sign(rng) * sky / (1 + ((MHZ - rng.uniform(55, 95)) / rng.uniform(1, 3)) ** 2)
+    ),
+    # A wave that bounces many times in a cable, so that its ripple has overtones.
+    "overtones": lambda rng, sky: 0.06 / (1 + 0.7 * _wave(rng)),
+    # Where two pieces of a calibration meet.
+    "kink": lambda rng, sky: 0.02 * _sign(rng) * abs(MHZ - rng.uniform(60, 90)),
+    # A polarized sky that leaks in, with a rotation measure of 0.3 to 1.5 rad/m².
+    "faraday": lambda rng, sky: 5e-5 * sky * _wave(rng, (np.pi / 1.5, np.pi / 0.3), (299.79 / MHZ) ** 2),
+    # Faint transmitters that flagging missed, most of them in the FM band.
+    "interference": lambda rng, sky: (
+        rng.exponential(0.1, len(MHZ)) * (rng.random(len(MHZ)) < np.where(MHZ > 87.5, 0.3, 0.02))
+    ),
+}
 
 
 def released(data):
