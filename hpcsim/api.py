@@ -206,8 +206,9 @@ class TrainedModel:
         B modes: `apply(maps, unit=..., band_limit=None, polcconv=None, coordsys=None, r_max=None)`, with QU or
         IQU in RING order by channel label, or a list of such splits.
 
-        21 cm: `apply(frequency_mhz, temperature_k, weights=None, lst_hours=None, band=None)`, with a row for each
-        spectrum if there are several.
+        21 cm: `apply(frequency_mhz, temperature_k, weights=None, lst_hours=None, band=None, others=())`, with a row for
+        each spectrum if there are several. Each of `others` is a further measurement: a dict of those keywords, and
+        of its `model` file if it has its own.
         """
         return self._signed(lambda: self._estimator.apply(*arrays, **options))
 

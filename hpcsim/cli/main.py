@@ -114,7 +114,10 @@ def apply(
     source: Annotated[Path, Argument(metavar="DIR|MODEL", help="A run folder, or a model file.")],
     out: ResultFolder,
     files: Annotated[list[Path] | None, Argument(metavar="FILE...", help="FITS maps, or spectra.")] = None,
-    manifest: Annotated[str | None, Option(help="B modes: a table with what the headers lack.")] = None,
+    manifest: Annotated[
+        str | None,
+        Option(help="A table of the files: what maps' headers lack, or which spectra are which measurement."),
+    ] = None,
     r_max: Annotated[float | None, Option(help="B modes: where the flat prior on r ends.")] = None,
     column: Annotated[
         str | None, Option(help="21 cm: the temperature, by name or number from 1, or all.")

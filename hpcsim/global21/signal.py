@@ -72,10 +72,8 @@ def _tanh_block(j_ref: np.ndarray, lines: np.ndarray, at: _Channels) -> np.ndarr
 def tanh_signal(frequency_mhz: np.ndarray, parameters: Parameters, *, dtype: type = np.float32) -> np.ndarray:
     """Eqs. 3, 4 and 6 as ARES computes them, with the parameters of TANH_FIDUCIAL, by name or in its order."""
     shaped = named(TANH_FIDUCIAL, parameters, dtype)
-    p, at = (
-        {name: value.ravel() for name, value in shaped.items()},
-        _channels(np.asarray(frequency_mhz, float).tobytes(), dtype),
-    )
+    p = {name: value.ravel() for name, value in shaped.items()}
+    at = _channels(np.asarray(frequency_mhz, float).tobytes(), dtype)
     slopes = 2 / np.array([p["J_dz"], p["T_dz"], -p["X_dz"]])
     lines = np.stack([slopes, -slopes * [p["J_z0"], p["T_z0"], p["X_z0"]]], axis=-1)  # -2 x, as a line in z
     signal: np.ndarray = np.empty((len(p["J_ref"]), len(frequency_mhz)), dtype)

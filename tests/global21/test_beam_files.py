@@ -5,8 +5,11 @@ import pytest
 import yaml
 from pyuvdata import UVBeam
 
+from hpcsim.api import load_job
 from hpcsim.engine.errors import UserError
+from hpcsim.engine.runs.jobfile import write_job
 from hpcsim.global21.io.beams import read_beam
+from hpcsim.global21.pipeline.drift import DriftStudy
 
 MHZ = np.linspace(45, 105, 7)
 THETA, PHI = np.meshgrid(np.arange(0, 91.0, 3), np.arange(0, 360.0, 5))  # from east through north
@@ -90,6 +93,21 @@ def test_cst_with_its_fields_beside_it_or_elsewhere(cst):
     assert_is_the_dipole(read_beam(cst, MHZ, {"field.txt": moved}))
     with pytest.raises(UserError, match=r"field\.txt"):
         read_beam(cst, MHZ)
+
+
+def test_a_run_keeps_the_far_fields_that_a_cst_beam_names(cst, tmp_path):
+    original, folder = cst.with_name("field.txt"), tmp_path / "run"
+    job = load_job("global21-drift", {"beam.file": cst, "site.bins": 1})
+    write_job(folder / "job.toml", job)
+    field = original.read_text()
+    original.unlink()
+    with pytest.raises(UserError, match=r"names the far field .*field\.txt"):
+        load_job("global21-drift", {"beam.file": cst})
+    stored = load_job(folder / "job.toml")
+    assert stored.beam.copies["field.txt"].path.is_relative_to(folder)
+    assert np.isfinite(DriftStudy(stored).telescope.weights).all()
+    original.write_text(field + "\n")  # the same name, with other content
+    assert load_job(folder / "job.toml", {"beam.file": cst}).beam.copies["field.txt"].path == original
 
 
 def test_healpix_down_to_the_horizon(cst):

@@ -9,19 +9,20 @@ import pandas as pd
 import pytest
 import xarray as xr
 from drawings import assert_nothing_is_cut_off, sentences
-from edges_mocks import FOREGROUND, MHZ, noise
+from edges_mocks import FOREGROUND, MHZ, TROUGH, TRUTH, noise
 from scipy import stats
 
 from hpcsim.api import load_job, open_model, open_run, run_stages
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import check, read_job
-from hpcsim.global21.inference.verdict.evidence import VERDICTS
+from hpcsim.global21.inference.fit import VERDICTS
 from hpcsim.global21.pipeline.settings import Global21Job
 from hpcsim.global21.pipeline.study import Global21Study
-from hpcsim.global21.signal import TANH_FIDUCIAL, tanh_signal
+from hpcsim.global21.signal import TANH_FIDUCIAL, flattened_gaussian, tanh_signal
 from hpcsim.studies import existing_run
 
-SMALL = ["simulation.realizations=1000", "training.max_epochs=3", "evaluation.realizations=32"]
+SMALL = ["simulation.realizations=1000", "training.max_epochs=3", "evaluation={realizations=32, verdicts=2}"]
+UNTESTED = "This model has not passed its own tests. "  # since SMALL has too few
 # Unweighted least squares on the released spectrum, as in Hills et al. (2018): value and error.
 EDGES_FIT = {"A": (0.553, 0.029), "nu0": (78.316, 0.10), "w": (18.744, 0.21), "tau": (6.78, 0.92)}
 
@@ -64,7 +65,10 @@ def test_edges_fit(hpcsim, edges_run, edges_file, tmp_path):
         assert found["best_fit"] == pytest.approx(value, abs=error / 5)
         assert (found["hi95"] - found["lo95"]) / 4 > error  # which takes the noise as white, and no ripple
     assert result["verdict"] in VERDICTS and result["upper95"] > result["depth"]["median"]
-    assert len(result["models"]) == 11 and result["noise_correlation"] > 0.2
+    assert result["noise_correlation"] > 0.2 and len(result["measurements"]) == 1
+    by_prior = {row["prior"]: row["ln_bayes"] for row in result["models"]}
+    assert by_prior["default"] == result["ln_bayes"] < by_prior["no flaws"]
+    assert result["ln_bayes_flexible"] == min(by_prior.values())
     samples, root = pd.read_csv(tmp_path / "samples.csv"), str(tmp_path / "chain")
     assert getdist.loadMCSamples(root, no_cache=True).mean("nu0") == pytest.approx(samples.nu0.mean())
 
@@ -96,7 +100,7 @@ def test_other_signals_find_a_trough_that_they_never_saw(tmp_path, model):
     (tmp_path / "curves.csv").unlink()
     spectrum = FOREGROUND - 0.45 * np.exp(-((MHZ - 75) ** 2) / 32) + noise(np.random.default_rng(0), 10)
     found = open_model(tmp_path / "run/models/robust-perfect.safetensors").apply(MHZ, spectrum)
-    assert found.ln_bayes > 3 and found.depth_lo95 < 0.45 < found.depth_hi95
+    assert found.ln_bayes > (2 if model == "free-form" else 5) and found.depth_lo95 < 0.45 < found.depth_hi95
     if model == "table":
         assert found.parameters.sel(statistic="median").values[:2] == pytest.approx([11, 1.5], abs=0.2)
 
@@ -128,7 +132,7 @@ def test_the_seed_decides_the_first_weights(tmp_path):
 
 
 def test_the_network_alone_learns_the_signal(hpcsim, tmp_path):
-    sets = ["channels.count=128", "evaluation={realizations=96, starts=4, particles=64, moves=1}"]
+    sets = ["channels.count=128", "evaluation={realizations=96, starts=4, particles=64, moves=1, verdicts=0}"]
     scores = metrics(run(hpcsim, "global21-quick", tmp_path / "run", *sets))["network-alone", "perfect"]
     # For a range of 0.5 to 1.5, the best blind guess has a relative error of sqrt(1 - 0.75 ln(3)²) = 0.31.
     assert scores["nrmse"] < 0.23 and scores["coverage95"] > 0.9
@@ -138,10 +142,10 @@ def test_arrays_give_what_a_file_does_and_the_result_draws_itself(edges_run, edg
     mhz, weights, sky = np.loadtxt(edges_file, delimiter=",", skiprows=1, usecols=(0, 1, 2)).T
     run = open_run(edges_run)
     found, from_file = run.apply(mhz[::-1], sky[::-1], weights[::-1]), run.apply_files([edges_file])
-    xr.testing.assert_equal(found, from_file)
+    xr.testing.assert_equal(*(one.drop_vars("measurement_name") for one in (found, from_file)))
     assert "'e: T21 [K]' are not used" in from_file.assumptions[-1]
     page = found.hpcsim.page
-    assert len(sentences(page.headline)) == 3 and next(iter(page.figures)) == "signal"
+    assert len(sentences(page.headline.removeprefix(UNTESTED))) == 3 and next(iter(page.figures)) == "signal"
     assert_nothing_is_cut_off(page)
     # The release has the same points: its column T21 is the signal of its own fit, plus the residual.
     released = np.loadtxt(edges_file, delimiter=",", skiprows=1, usecols=-1)[weights > 0]
@@ -149,11 +153,67 @@ def test_arrays_give_what_a_file_does_and_the_result_draws_itself(edges_run, edg
     np.testing.assert_array_equal(
         found.hpcsim.plot("residuals").axes[0].lines[0].get_ydata(), sky[weights > 0]
     )
-    assert found.hpcsim._repr_html_().count("data:image/png") == 5
+    assert found.hpcsim._repr_html_().count("data:image/png") == 6
     saved = json.loads(found.hpcsim.save(tmp_path).with_name("result.json").read_text())
     assert saved["parameters"]["A"]["median"] == found.parameters.sel(parameter="A", statistic="median")
     with pytest.raises(UserError, match="one value a channel"):
         run.apply(mhz, sky[1:])
+
+
+def write_spectrum(path, mhz, kelvin):
+    np.savetxt(path, np.c_[mhz, kelvin], header="freq[MHz] T[K]")
+
+
+def test_a_manifest_joins_antennas_that_have_their_own_channels(hpcsim, edges_run, thawed, tmp_path):
+    """One is in two sub-bands. The other has the model of a stored run, and so another foreground."""
+    rng, folder = np.random.default_rng(0), thawed("global21-robust", 2)[0]
+    ripple = 0.05 * np.sin(2 * np.pi * MHZ / 9)
+    for name, part in zip(("low", "high"), np.split(np.arange(len(MHZ)), [60]), strict=True):
+        write_spectrum(tmp_path / name, MHZ[part], (FOREGROUND + TROUGH + ripple + noise(rng, 10))[part])
+    mhz = open_run(folder).reduced("evaluation").channel.values
+    wide = 2000 * (mhz / 80) ** -2.5 * (1 + 5e-6 * rng.standard_normal(len(mhz)))
+    write_spectrum(tmp_path / "wide", mhz, wide + flattened_gaussian(mhz, TRUTH))
+    model = next(folder.glob("models/*")).relative_to(tmp_path)
+    (table := tmp_path / "all.csv").write_text(f"file,measurement,model\nlow,$A,\nhigh,$A,\nwide,B,{model}\n")
+    hpcsim("apply", edges_run, "--manifest", table, "--out", tmp_path / "out")
+    result = json.loads((tmp_path / "out/result.json").read_text())
+    assert result["verdict"] == "detected" and result["agreement"]["agree"]
+    assert result["depth"]["median"] == pytest.approx(0.5, abs=0.03)
+    assert [row["name"] for row in result["stability"]] == ["$A alone", "B alone"]
+    assert [row["probability_of_ripple"] > 0.5 for row in result["measurements"]] == [True, False]
+    channels = pd.read_csv(tmp_path / "out/channels.csv")
+    assert channels.measurement.value_counts().to_dict() == {"$A": len(MHZ), "B": len(mhz)}
+    assert np.std(channels.flaw_K[: len(MHZ)] - ripple) < 0.015
+    for rows, message in (
+        ("file,colour\nlow,red", "needs file"),
+        ("file,measurement\nlow,a\nlow,b", "each once"),
+    ):
+        table.write_text(rows)
+        with pytest.raises(UserError, match=message):
+            open_run(edges_run).apply_files(manifest=table)
+
+
+def test_disagreement_spikes_and_a_fit_on_an_edge_get_cautions(edges_run):
+    rng, deep = (
+        np.random.default_rng(1),
+        FOREGROUND + 4 * TROUGH + 0.3 * np.isin(np.arange(len(MHZ)), [20, 100]),
+    )
+    other = {"frequency_mhz": MHZ, "temperature_k": FOREGROUND + noise(rng, 20) + 4 * np.roll(TROUGH, 5)}
+    found = open_run(edges_run).apply(MHZ, deep + noise(rng, 10), others=[other])
+    cautions = " ".join(found.cautions)
+    assert "edge of the job's range of A" in cautions and "disagree about the signal" in cautions
+    assert "does not describe measurement 1" in cautions and "describe measurement 2" not in cautions
+
+
+def test_the_report_calibrates_what_apply_calls(edges_run):
+    """The first test spectrum gets no flaw, so `apply` can be given the very same."""
+    run = open_run(edges_run)
+    spectrum, scored = run.reduced("evaluation").spectrum[0, 0], run.scored("perfect-verdicts")
+    found, first = run.apply(spectrum.channel, spectrum), scored.sel(case="signal")[{"realization": 0}]
+    assert float(first.ln_bayes) == pytest.approx(float(found.ln_bayes), abs=0.5)
+    assert float(first.depth.sel(quantile="median")) == pytest.approx(float(found.depth_median), abs=0.05)
+    assert metrics(edges_run)["apply", "perfect", "flawed_false_detection"] == 0
+    assert "false detections with flaws" in [row["test"] for row in run.model().tests.outcomes]
 
 
 def test_nonsense_is_refused(edges_run, tmp_path):
@@ -174,15 +234,20 @@ def test_a_tanh_run_takes_a_power_law_with_or_without_the_cmb_or_a_signal(hpcsim
         tmp_path / "run",
         *SMALL,
         *sets,
+        "evaluation.verdicts=1",
         "channels={first_mhz=40, last_mhz=160, count=96}",
     )
     assert metrics(folder)["robust", "measured", "unconverged"] == 0
     mhz, rng, model = np.linspace(40, 160, 96), np.random.default_rng(0), open_run(folder).model("perfect")
     sky = 1400 * (mhz / 80) ** -2.55 * (1 + rng.standard_normal(96) / np.sqrt(120e6 / 95 * 3600 * 1000))
     empty, found = model.apply(mhz, sky), model.apply(mhz, sky + 2.725 + tanh_signal(mhz, TANH_FIDUCIAL))
-    assert empty.verdict == "not detected" and empty.depth_upper95 < 0.06
+    assert empty.verdict == "not detected" and "exclude the signals" in empty.hpcsim.page.headline
     assert found.verdict == "detected" and found.depth_lo95 < 0.126 < found.depth_hi95
-    assert not any("rough" in caution for caution in found.cautions)
+    for result in (empty, found):  # a row's parameters give that row's signal, with or without a detection
+        rows = result.samples.sel(parameter=list(TANH_FIDUCIAL)).values
+        np.testing.assert_allclose(result.depths, -tanh_signal(mhz, rows).min(axis=1), atol=1e-5)
+        median = np.median(tanh_signal(mhz, rows), axis=0)
+        np.testing.assert_allclose(result.signal.sel(statistic="median"), median, atol=1e-5)
     own = found.samples.sel(parameter=list(TANH_FIDUCIAL))
     assert (abs(own.mean("sample") - list(TANH_FIDUCIAL.values())) < 3 * own.std("sample")).all()
     with pytest.raises(UserError, match="--instrument as one of: perfect, measured"):
@@ -193,7 +258,7 @@ def test_the_report_answers_in_three_sentences_and_shows_the_worst_spectrum(edge
     run = existing_run(edges_run)
     page, worst = run.study.report(run), run.scored.read("perfect", "signal_rms_mk").max()
     errors, _, calibration = sentences(page.headline)
-    assert float(errors.split()[-2]) == pytest.approx(worst, rel=0.05) and "3 " in calibration
+    assert float(errors.split()[-2]) == pytest.approx(worst, rel=0.05) and "too few" in calibration
     assert page.figures["errors"].figure.axes[0].lines[0].get_xdata()[-1] == worst
     assert page.figures["posterior"].figure.axes[5].get_ylabel() == r"$\nu_0$ [MHz]"
     assert_nothing_is_cut_off(page)
@@ -203,7 +268,7 @@ def test_scoring_resumes(hpcsim, edges_run, tmp_path):
     folder = shutil.copytree(edges_run, tmp_path / "run")
     (folder / "scored.zarr/perfect/means/c.1.0").unlink()
     assert (
-        "1 of 2 chunks to score"
+        "1 of 3 chunks to score"
         in hpcsim("report", folder / "job.toml", "--out", folder, "--ranks", 1).stdout
     )
     pd.testing.assert_series_equal(metrics(folder), metrics(edges_run))

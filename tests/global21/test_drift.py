@@ -31,7 +31,11 @@ def scans(data):
 def run(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("drift")
     return api.run_job(
-        job(data, folder, **{"simulation.realizations": 1500, "evaluation.realizations": 4}),
+        job(
+            data,
+            folder,
+            **{"simulation.realizations": 1500, "evaluation.realizations": 4, "evaluation.verdicts": 2},
+        ),
         folder / "run",
         ranks=1,
     )
@@ -122,7 +126,17 @@ def test_an_outside_scan_gets_its_verdict_from_a_file_of_days_and_the_model_alon
     )
     result = json.loads((tmp_path / "out/result.json").read_text())
     assert result["verdict"] == "detected" and result["depth"]["median"] == pytest.approx(0.5, abs=0.1)
-    assert not result["cautions"] and len(result["stability"]) == 3
+    assert all("own tests" in caution or "rests on the prior" in caution for caution in result["cautions"])
+    assert len(result["stability"]) == 3
+
+
+def test_a_ripple_in_the_gain_is_fitted_as_one_and_not_as_a_trough(run, scans):
+    rng = np.random.default_rng(3)
+    scan = scans.draw(rng, 25)[0]
+    flaw = 1e-4 * scan * np.sin(2 * np.pi * MHZ / 20)
+    found = run.apply(MHZ, scan + flaw, lst_hours=np.arange(1, 24, 2))
+    assert found.verdict != "detected" and found.ripple_probability > 0.9
+    assert np.corrcoef(found.flaw.sel(statistic="median"), flaw.mean(axis=0))[0, 1] > 0.8
 
 
 def test_an_empty_sky_is_not_detected_and_a_scan_from_elsewhere_gets_a_caution(run, scans):

@@ -6,9 +6,8 @@ from scipy.optimize import least_squares, minimize_scalar
 
 from hpcsim.engine.report.intervals import coverage
 from hpcsim.global21.inference.likelihood import compress, nuisance_prior
-from hpcsim.global21.inference.sampling import PRIOR_WIDTH, Mixture
 from hpcsim.global21.inference.posterior import Effort, best_fit, infer_posterior, point_estimate
-from hpcsim.global21.inference.sampling import sample_posterior
+from hpcsim.global21.inference.sampling import PRIOR_WIDTH, Mixture, sample_posterior
 from hpcsim.global21.pipeline.settings import Global21Job
 from hpcsim.global21.pipeline.study import Global21Study
 from hpcsim.global21.report.scores import Summary, nrmse

@@ -47,6 +47,11 @@ class Family:
             self._shapes[key] = self._inverse @ self.curves_k(self._rule, frequency_mhz)
         return self._shapes[key]
 
+    @property
+    def least_depth_k(self) -> float:
+        """Of any signal in the job's ranges."""
+        return float(self.depth_k(self._rule).min())
+
     def depth_k(self, unit: np.ndarray) -> np.ndarray:
         """Of the deepest absorption in the job's band."""
         return np.maximum(-self.experiment.signal_k(self.experiment.from_unit(unit)).min(axis=-1), 0)

@@ -12,7 +12,6 @@ from hpcsim.global21.inference.marginal import Joint, Marginal
 from hpcsim.global21.inference.measurement import Measurement
 from hpcsim.global21.inference.sampling import (
     PRIOR_WIDTH,
-    Density,
     Mixture,
     descend,
     logistic,
@@ -40,7 +39,7 @@ class Fit:
     ln_with: float
     unit: np.ndarray
     converged: bool
-    density: Density  # that the samples follow
+    density: _Density  # that the samples follow
 
     @property
     def ln_bayes(self) -> float:
@@ -86,13 +85,11 @@ def _descended(
     return Mixture.of_ends(*descend(residuals, logit(starts)[None], steps=steps)[::2])
 
 
-def _peaks(
-    family: Family, likelihood: Joint, hints: np.ndarray, effort: int, rng: np.random.Generator
-) -> Mixture:
+def _peaks(family: Family, likelihood: Joint, effort: int, rng: np.random.Generator) -> Mixture:
     """A sharp peak, where the signal needs no flaw, is easily missed beside the plateau where flaws explain all.
     So fits start under each model of the foreground with no flaw, and then under flaws that suit where they ended."""
     count, steps = _STARTS * family.size * effort, _STEPS * family.size // 4 + 1
-    candidates = np.vstack([hints, rng.random((_CANDIDATES * family.size * effort, family.size))])
+    candidates = rng.random((_CANDIDATES * family.size * effort, family.size))
     whole = np.column_stack([family.amplitudes(candidates), np.full(len(candidates), -1)])
     forms = sum(one.gram[rng.choice(np.unique(one.bases), count)] for one in likelihood.marginals)
     groups = np.arange(len(whole) // count * count).reshape(-1, count).T  # each start has its own candidates
@@ -110,13 +107,11 @@ def fit(
     *,
     prior: str = DEFAULT,
     effort: int = 1,
-    hint: Mixture | None = None,
 ) -> Fit:
-    """`effort` multiplies the starts and the particles. `hint` is a guess of the posterior, such as a network's."""
+    """`effort` multiplies the starts and the particles."""
     exact = Joint([Marginal.of(one, family.shapes_k(one.frequency_mhz), prior) for one in measurements])
     particles = _PARTICLES * family.size * effort
-    hints = hint.draw(particles, rng)[0, :, : family.size] if hint else np.empty((0, family.size))
-    peaks = _peaks(family, exact, hints, effort, rng)
+    peaks = _peaks(family, exact, effort, rng)
     ends = logistic(peaks.means[0])
     heights = exact.log_likelihood(family.amplitudes(ends))
     proposal = peaks.weighted(heights).with_prior(0.25)

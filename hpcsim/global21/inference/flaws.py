@@ -15,22 +15,23 @@ RANK = 8  # columns of a feature
 KINDS = ("none", "ripple", "two ripples", "break")
 SIZES = 5  # of a feature, in even ratios from the noise to LOUDEST_K
 LOUDEST_K = 0.3
-APERIODIC = (0.0, 0.7, 3.0, 12.0)  # its rms, over the noise
+APERIODIC = (0.0, 1.0, 5.0, 25.0)  # its rms, over the noise
 
 _SHORTEST_PERIOD_MHZ = 5.0  # the longest is the band
-# Each coherence length of a ripple, as a share of the band, with the step that resolves it, in cycles over the band.
-_COHERENCES = {2.0: 0.3, 0.6: 0.5, 0.25: 1.0}
+# A ripple's coherence length, as a share of the band; the share by which its rate changes from mid-band to an end;
+# and the step that resolves its rate, in cycles over the band.
+_RIPPLES = ((2.0, 0.0, 0.3), (0.6, 0.0, 0.5), (0.6, 0.33, 0.6), (0.6, -0.33, 0.6), (0.25, 0.0, 1.0))
 _PAIR_COHERENCE, _PAIR_STEP, _PAIR_PERIODS = 0.7, 0.75, 12
 _BREAKS = 32  # places, each of four neighbouring jumps
-_APERIODIC_MHZ, _FINEST_MHZ = 4.0, 3.0  # the length of its Matern-3/2 kernel, and the shortest period kept
+_APERIODIC_MHZ, _FINEST_MHZ = 6.0, 3.0  # the length of its Matern-3/2 kernel, and the shortest period kept
 
 
 class Prior(NamedTuple):
     """Relative probabilities."""
 
-    kinds: tuple[float, ...] = (0.3, 0.4, 0.15, 0.15)
+    kinds: tuple[float, ...] = (0.5, 0.3, 0.1, 0.1)
     sizes: tuple[float, ...] = (1.0,) * SIZES
-    aperiodic: tuple[float, ...] = (0.55, 0.15, 0.15, 0.15)
+    aperiodic: tuple[float, ...] = (0.7, 0.1, 0.1, 0.1)
 
 
 DEFAULT = "default"
@@ -39,7 +40,7 @@ PRIORS = {
     "no flaws": Prior(kinds=(1, 0, 0, 0), aperiodic=(1, 0, 0, 0)),
     "at most one ripple": Prior(kinds=(1, 1, 0, 0), aperiodic=(1, 0, 0, 0)),
     "aperiodic only": Prior(kinds=(1, 0, 0, 1)),
-    "always flawed": Prior(kinds=(0, 0.4, 0.15, 0.15), sizes=(0, 1, 1, 1, 1), aperiodic=(0, 1, 1, 1)),
+    "always flawed": Prior(kinds=(0, 0.3, 0.1, 0.1), sizes=(0, 1, 1, 1, 1), aperiodic=(0, 1, 1, 1)),
 }
 
 
@@ -50,11 +51,15 @@ class Process(NamedTuple):
     shares: np.ndarray  # (feature): of its kind's probability
 
 
-def _ripple(place: np.ndarray, cycles: float, coherence: float, envelopes: int) -> np.ndarray:
+def _ripple(
+    place: np.ndarray, cycles: float, coherence: float, envelopes: int, drift: float = 0.0
+) -> np.ndarray:
     """The first terms of the kernel cos(2 pi cycles d) exp(-d² / 2 coherence²), for places from -1/2 to 1/2."""
     orders, reach = np.arange(envelopes)[:, None], place / coherence
     slow = reach**orders * np.exp(-(reach**2) / 2) / np.sqrt(np.cumprod(orders.clip(1), axis=0))
-    return np.vstack([slow * wave(2 * np.pi * cycles * place) for wave in (np.cos, np.sin)])
+    return np.vstack(
+        [slow * wave(2 * np.pi * cycles * place * (1 + drift * place)) for wave in (np.cos, np.sin)]
+    )
 
 
 def _in_each_part(columns: np.ndarray) -> list[np.ndarray]:
@@ -71,9 +76,9 @@ def _process(frequency_bytes: bytes) -> Process:
     band = np.ptp(frequency)
     place, most = (frequency - frequency[0]) / band - 0.5, max(band / _SHORTEST_PERIOD_MHZ, 3)
     found = [(0, 1.0, np.zeros((RANK, 2, len(place))))]
-    for coherence, step in _COHERENCES.items():
+    for coherence, drift, step in _RIPPLES:
         for cycles in np.arange(1, most, step):  # the prior is flat in the logarithm of the period
-            columns = _ripple(place, cycles, coherence, RANK // 2)
+            columns = _ripple(place, cycles, coherence, RANK // 2, drift)
             found += [(1, step / cycles, own) for own in _in_each_part(columns)]
     for pair in combinations(np.arange(1.25, most, _PAIR_STEP)[:_PAIR_PERIODS], 2):
         columns = np.vstack([_ripple(place, cycles, _PAIR_COHERENCE, RANK // 4) for cycles in pair]) / 2**0.5

@@ -28,10 +28,8 @@ class Covariances:
     """All that does not depend on the data. Vectors are whitened, and run over bins and channels."""
 
     def __init__(self, measurement: Measurement, shapes_k: np.ndarray) -> None:
-        self.noise, self.process = noise, process = (
-            measurement.noise,
-            flaws.process(measurement.frequency_mhz),
-        )
+        self.noise = noise = measurement.noise
+        self.process = process = flaws.process(measurement.frequency_mhz)
         unit, sky = noise.of_mean_k, measurement.sky
         ones = np.ones_like(sky)
         self.parts = np.array([one / np.sqrt(np.mean(noise.whiten(one) ** 2)) for one in (ones, sky)])
@@ -44,11 +42,9 @@ class Covariances:
         self.widths = np.array([[*own, *[size * unit] * len(process.aperiodic)] for own, size in pairs])
         self.gram = self.terms @ self.terms.T
         flat = self.features.reshape(-1, self.terms.shape[1])
-        on_terms, own, on_signals = (
-            flat @ self.terms.T,
-            self.features @ self.features.mT,
-            flat @ self.signals.T,
-        )
+        on_terms = flat @ self.terms.T
+        own = self.features @ self.features.mT
+        on_signals = flat @ self.signals.T
         signals_on_terms, rows = self.terms @ self.signals.T, []
         for widths in self.widths:
             factor = np.linalg.cholesky(np.outer(widths, widths) * self.gram + np.eye(len(widths)))
@@ -62,9 +58,8 @@ class Covariances:
             )
             cross = axes.mT @ (on_signals - on_terms @ fitted).reshape(len(own), RANK, -1)
             rows.append((half, np.log(factor.diagonal()).sum(), power.clip(0), axes, cross, left.T @ left))
-        self.halves, ln_bases, power, self.axes, cross, self.signal_gram = map(
-            np.array, zip(*rows, strict=True)
-        )
+        by_base = map(np.array, zip(*rows, strict=True))
+        self.halves, ln_bases, power, self.axes, cross, self.signal_gram = by_base
         self.cross = cross.reshape(-1, RANK, len(shapes_k))
         variance = self.sizes_k[:, None] ** 2
         spread = 1 + variance * power.reshape(-1, 1, RANK)
@@ -112,20 +107,17 @@ class Marginal:
     ln_weights: np.ndarray  # (block, size)
 
     @classmethod
-    def of(
-        cls, measurement: Measurement, shapes_k: np.ndarray | None = None, prior: str = DEFAULT
-    ) -> Marginal:
-        """Without `shapes_k` (amplitude, channel), amplitudes are a curve in K on the measurement's channels."""
-        own = _covariances(measurement, np.eye(len(measurement.gain)) if shapes_k is None else shapes_k)
+    def of(cls, measurement: Measurement, shapes_k: np.ndarray, prior: str = DEFAULT) -> Marginal:
+        """A signal is its amplitudes times `shapes_k` (amplitude, channel)."""
+        own = _covariances(measurement, shapes_k)
         data = own.noise.whiten(measurement.spectra_k - measurement.mean_k)
         fitted = np.vecmat(own.halves @ (own.terms @ data), own.halves)
         left = data - fitted @ own.terms
         gram = np.pad(own.signal_gram, [(0, 0), (0, 1), (0, 1)])
         gram[:, -1, :-1] = gram[:, :-1, -1] = left @ own.signals.T
         gram[:, -1, -1] = np.sum(left**2, axis=1) + np.sum((fitted / own.widths.clip(1e-30)) ** 2, axis=1)
-        on_data = np.vecmat(
-            (left @ own.features.reshape(-1, len(data)).T).reshape(own.axes.shape[:3]), own.axes
-        )
+        on_features = left @ own.features.reshape(-1, len(data)).T
+        on_data = np.vecmat(on_features.reshape(own.axes.shape[:3]), own.axes)
         weights = own.ln_heights + own.ln_prior(prior)
         arrays = np.arange(len(weights)), own.cross, on_data.reshape(-1, RANK), own.shrink, weights
         whole, possible = cls(measurement, own, gram, *arrays), np.isfinite(weights).any(axis=1)
@@ -152,9 +144,8 @@ class Marginal:
         weights = (self.ln_weights - self.ln_weights.max()).astype(np.float32)[..., None]
         step = _CACHED_VALUES // len(amplitudes) + 1
         for rows in (slice(start, start + step) for start in range(0, len(bases), step)):
-            along = (self.cross[rows].reshape(-1, len(whole) - 1) @ whole[:-1]).reshape(
-                -1, RANK, len(amplitudes)
-            )
+            along = self.cross[rows].reshape(-1, len(whole) - 1) @ whole[:-1]
+            along = along.reshape(-1, RANK, len(amplitudes))
             along -= self.on_data[rows, :, None]
             logs = squares[bases[rows]] - self.shrink[rows] @ np.square(along, dtype=np.float32)
             logs /= count
@@ -167,9 +158,8 @@ class Marginal:
         total, count = np.full(len(amplitudes), -np.inf), self.covariances.noise.count
         for logs in self._ln_terms(amplitudes):
             logs -= (top := logs.max(axis=0))
-            total = np.logaddexp(
-                total, top + np.log(np.exp(np.maximum(logs, -60, out=logs), out=logs).sum(axis=0))
-            )
+            terms = np.exp(np.maximum(logs, -60, out=logs), out=logs)
+            total = np.logaddexp(total, top + np.log(terms.sum(axis=0)))
         return total + self.ln_weights.max() - count / 2 * np.log(count)
 
     def shares(self, amplitudes: np.ndarray) -> np.ndarray:
@@ -192,9 +182,8 @@ class Marginal:
     def forms(self, blocks: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Like `gram`, with each of these features too."""
         along = np.concatenate([self.cross[blocks], self.on_data[blocks, :, None]], axis=-1)
-        return self.gram[self.bases[blocks]] - along.mT * self.shrink[blocks, sizes, None] @ along * (
-            1 - _SINGLE
-        )
+        taken = along.mT * self.shrink[blocks, sizes, None] @ along
+        return self.gram[self.bases[blocks]] - taken * (1 - _SINGLE)
 
     def explain(self, amplitudes: np.ndarray, block: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         """For one signal and state: the likeliest foreground and flaw (bin, channel), in K."""
@@ -206,9 +195,8 @@ class Marginal:
         fitted = np.linalg.solve(design @ design.T + np.eye(len(design)), design @ left)
         columns = np.concatenate([own.process.aperiodic, own.process.features[feature]])
         foreground, flaw = np.split(fitted * widths, [count])
-        return measurement.mean_k + np.tensordot(foreground, measurement.terms, 1), own.in_bins(
-            np.tensordot(flaw, columns, 1)
-        )
+        foreground_k = measurement.mean_k + np.tensordot(foreground, measurement.terms, 1)
+        return foreground_k, own.in_bins(np.tensordot(flaw, columns, 1))
 
 
 @dataclass(frozen=True)
@@ -216,16 +204,6 @@ class Joint:
     """Measurements that share the signal, and nothing else."""
 
     marginals: Sequence[Marginal]
-
-    @classmethod
-    def of_curves(cls, measurements: Sequence[Measurement], frequency_mhz: np.ndarray) -> Joint:
-        """For curves (curve, frequency) in K, which are taken as linear between these rising frequencies."""
-        rows = np.eye(len(frequency_mhz))
-        shapes = (
-            np.array([np.interp(one.frequency_mhz, frequency_mhz, row) for row in rows])
-            for one in measurements
-        )
-        return cls(list(map(Marginal.of, measurements, shapes)))
 
     def log_likelihood(self, amplitudes: np.ndarray) -> np.ndarray:
         return np.sum([one.log_likelihood(amplitudes) for one in self.marginals], axis=0)

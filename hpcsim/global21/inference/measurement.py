@@ -18,9 +18,10 @@ from hpcsim.global21.sky.experiment import Experiment
 _ROUGHEST = 0.01  # of the sky, from one channel to the next
 _FREE_K = 1000.0  # the prior's rms for a term of the job's own form, which is as good as flat
 # Further terms, as another form of foreground or a chromatic beam needs: the first one's rms, and the next's share.
-_FURTHER, _FURTHER_TERMS = ((0.0, 0.0), (1.0, 0.15), (3.0, 0.4)), 10
-_WIDER = 3.0  # than its simulations, in amplitude: the other model of a scan's foreground
-_COMMON_TERMS, _COMMON_K = 5, 3.0  # of the smooth error that this adds to every bin, as a receiver would
+_FURTHER, _FURTHER_TERMS = ((0.0, 0.0), (0.3, 0.3), (1.0, 0.7)), 18
+_WIDER = 3.0  # than its simulations, in amplitude: the last model of a scan's foreground
+# The rms of each term of a smooth error that a receiver may add to every bin.
+_COMMON_K = np.concatenate([np.ones(5), 0.3 ** np.arange(1, 7)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,10 +79,8 @@ def of_spectrum(
     shapes = [experiment.lowest_noise_k(spectrum_k), weights**-0.5, frequency**-2.5 * weights**-0.5]
     noise = _noise(source, frequency, spectrum_k[None], [shape[None] for shape in shapes], job.frequency_mhz)
     plain = compress(experiment, modes.on_channels(channels), spectrum_k[None])
-    sky, gain = (
-        experiment.foreground_k(plain.centre[0]),
-        experiment.gain(plain.centre[0]) * np.ones(len(channels)),
-    )
+    sky = experiment.foreground_k(plain.centre[0])
+    gain = experiment.gain(plain.centre[0]) * np.ones(len(channels))
     own, antenna = np.split(experiment.nuisance_derivatives(plain.centre[0], sky, gain), [count])
     envelope = getattr(job.foreground, "envelope", lambda _: sky)(frequency) * gain
     further = legendre(frequency, 2 * count + _FURTHER_TERMS) * envelope
@@ -119,8 +118,8 @@ def of_scan(learnt: LearntScans, scan_k: np.ndarray, weights: np.ndarray, source
     chosen, frequency = np.ix_(weights.any(axis=1), used), learnt.frequency_mhz[used]
     scan_k, weights = np.where(weights > 0, scan_k, learnt.mean_k)[chosen], weights[chosen]
     spread = np.divide(1, np.sqrt(weights), out=np.full_like(scan_k, np.inf), where=weights > 0)
-    common = legendre(frequency, _COMMON_TERMS) * (frequency / frequency.mean()) ** -2.5
-    counts = len(learnt.modes_k), _COMMON_TERMS
+    law = (frequency / frequency.mean()) ** -2.5
+    common, ones = legendre(frequency, len(_COMMON_K)) * law, np.ones(len(learnt.modes_k))
     return Measurement(
         frequency_mhz=frequency,
         spectra_k=scan_k,
@@ -130,6 +129,6 @@ def of_scan(learnt: LearntScans, scan_k: np.ndarray, weights: np.ndarray, source
         ),
         mean_k=learnt.mean_k[chosen],
         terms=np.concatenate([learnt.modes_k[:, *chosen], common[:, None].repeat(len(scan_k), 1)]),
-        widths_k=np.repeat([[1, 0], [_WIDER, _COMMON_K]], counts, axis=1),
+        widths_k=np.block([[ones, 0 * _COMMON_K], [ones, _COMMON_K], [_WIDER * ones, _COMMON_K]]),
         sky=learnt.mean_k[chosen],
     )

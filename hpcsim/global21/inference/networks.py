@@ -39,10 +39,8 @@ class PaperNetwork(nn.Module):
 
     def fit_scalers(self, spectra: Statistics, parameters: Statistics) -> None:
         self.input_low, self.input_span = torch.tensor(spectra.low), torch.tensor(spectra.high - spectra.low)
-        self.output_low, self.output_span = (
-            torch.tensor(parameters.low),
-            torch.tensor(parameters.high - parameters.low),
-        )
+        self.output_low = torch.tensor(parameters.low)
+        self.output_span = torch.tensor(parameters.high - parameters.low)
 
     def forward(self, spectra: torch.Tensor) -> torch.Tensor:
         return self.layers(((spectra - self.input_low) / self.input_span).float())
@@ -83,10 +81,8 @@ class MixtureNetwork(nn.Module):
         variance, axes = torch.linalg.eigh(
             torch.tensor(features.variance * features.count / (features.count - 1))
         )
-        self.centre, self.whitening = (
-            torch.tensor(features.mean).float(),
-            (axes / (variance + 1e-3).sqrt()).float(),
-        )
+        self.centre = torch.tensor(features.mean).float()
+        self.whitening = (axes / (variance + 1e-3).sqrt()).float()
 
     def forward(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         state = nn.functional.silu(self.first((features - self.centre) @ self.whitening))

@@ -72,14 +72,17 @@ def measured_noise(
     A smooth curve that can follow any signal or ripple is fitted to each bin, so neither counts as noise.
     """
     used = np.isfinite(shapes[0]).sum(axis=1)
-    count = max(min(int(np.ptp(frequency_mhz) / _SMOOTH_MHZ), used.min() // 3), 8)
+    needed = int(np.ptp(frequency_mhz) / _SMOOTH_MHZ)
+    count = max(min(needed, 2 * used.min() // 3), 8)
+    # In wide channels, what the curve leaves of a signal would pass for correlated noise.
+    correlations = CORRELATIONS if used.min() >= 3 * needed else CORRELATIONS[:1]
     law = frequency_mhz**-2.5
     columns = np.concatenate(
         [(legendre(frequency_mhz, count) * law)[:, None].repeat(len(used), 1), [spectra_k]]
     )
     freedom, found = (used - count).sum(), []
     for index, shape in enumerate(shapes):
-        for correlation in CORRELATIONS:
+        for correlation in correlations:
             noise = Noise(shape, np.diff(frequency_mhz) / width_mhz, correlation)
             design = noise.whiten(columns).reshape(columns.shape).transpose(1, 2, 0)
             diagonal = abs(np.einsum("bii->bi", np.linalg.qr(design, mode="r")))

@@ -86,13 +86,10 @@ class Mixture:
         """(spectrum, sample)."""
         spectra, components, size = self.means.shape
         unit = np.ascontiguousarray(unit.mT).clip(_EDGE, 1 - _EDGE)  # samples last, for long inner loops
-        below, above = (
-            np.log(unit),
-            np.log(1 - unit),
-        )  # the logit is their difference, and its Jacobian their sum
-        white = (self.roots.reshape(spectra, -1, size) @ (below - above)).reshape(
-            spectra, components, size, -1
-        )
+        # The logit is their difference, and its Jacobian their sum.
+        below, above = np.log(unit), np.log(1 - unit)
+        white = self.roots.reshape(spectra, -1, size) @ (below - above)
+        white = white.reshape(spectra, components, size, -1)
         white -= self.roots @ self.means[..., None]
         peaks = np.einsum("skii->ski", self.roots) / math.sqrt(2 * math.pi)
         heights = self.log_weights + np.log(peaks).sum(axis=-1)

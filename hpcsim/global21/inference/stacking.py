@@ -12,14 +12,12 @@ from hpcsim.global21.inference.noise import legendre
 
 _SMOOTH_TERMS, _ROUNDS = 5, 5
 _OUTLIER = 5.0  # sigmas of a day, beyond which a channel is left out
-_SCATTER = (
-    1.4  # of the logarithm of a noise that is measured from the median of n values, times the root of n
-)
+_SCATTER = 1.4  # of ln(noise) as measured from the median of n values, times the root of n
 
 
 class Stack(NamedTuple):
     spectrum_k: np.ndarray  # (channel), NaN where no day has data
-    weights: np.ndarray  # about the number of days in each channel
+    weights: np.ndarray  # the sum of those given, with each day scaled to the noise of the typical one
     shares: np.ndarray  # (day): of the weight
 
 
@@ -60,9 +58,10 @@ def _departures(ratios: np.ndarray, weights: np.ndarray, powers: np.ndarray) -> 
 
 def stack(frequency_mhz: np.ndarray, spectra_k: np.ndarray, weights: np.ndarray) -> Stack:
     """Of (day, channel). A weight of 0 is no data."""
-    has_data, weights = weights > 0, weights / weights[weights > 0].mean()
+    has_data, unit = weights > 0, weights[weights > 0].mean()
     if len(spectra_k) == 1:
         return Stack(np.where(has_data[0], spectra_k[0], np.nan), weights[0], np.ones(1))
+    weights = weights / unit
     law, powers = (frequency_mhz / frequency_mhz.mean()) ** -2.5, legendre(frequency_mhz, _SMOOTH_TERMS)
     ratios = np.where(has_data, spectra_k, 0) / law
     own = np.matvec(np.linalg.pinv(has_data[..., None] * powers.T), ratios) @ powers
@@ -78,9 +77,6 @@ def stack(frequency_mhz: np.ndarray, spectra_k: np.ndarray, weights: np.ndarray)
         middle = np.ma.median(np.ma.array(left, mask=~has_data), axis=0).filled(0)
         misses = np.where(has_data, (left - middle) * np.sqrt(weights) / shape, np.nan)
         sigma = np.maximum(rough, _spread(misses))
-        kept = np.where(
-            (abs(misses) < _OUTLIER * np.maximum(sigma, np.median(sigma))) | (has_data.sum(axis=0) < 3),
-            weights,
-            0,
-        )
-    return Stack(np.where(summed > 0, common * law, np.nan), summed, total.sum(axis=1) / total.sum())
+        is_near = abs(misses) < _OUTLIER * np.maximum(sigma, np.median(sigma))
+        kept = np.where(is_near | (has_data.sum(axis=0) < 3), weights, 0)
+    return Stack(np.where(summed > 0, common * law, np.nan), summed * unit, total.sum(axis=1) / total.sum())

@@ -9,8 +9,8 @@ from scipy import stats
 from scipy.optimize import least_squares
 
 from hpcsim.engine.report.intervals import LIMITS, POOR_FIT, QUANTILES
-from hpcsim.global21.inference.fit import Fit
-from hpcsim.global21.inference.flaws import DEFAULT, KINDS
+from hpcsim.global21.inference.fit import DETECTED, Fit
+from hpcsim.global21.inference.flaws import APERIODIC, DEFAULT, KINDS
 from hpcsim.global21.inference.likelihood import Likelihood
 from hpcsim.global21.inference.marginal import Marginal
 from hpcsim.global21.inference.posterior import best_fit
@@ -20,6 +20,11 @@ _FLAW_DRAWS, _STATE_DRAWS = 40, 200
 _LAGS = 8  # of the residuals' autocorrelation
 _DISAGREE = 0.01  # a p-value
 _AT_EDGE = 0.005  # of a range
+_MOST_NOISE = 1.5  # over the roughness. Every prior widens with the noise, so a wrong model can hide in it
+_UNDETECTED = (
+    "No signal is detected, so the parameters say only what a signal could be, and the best fit nothing."
+)
+_UNCONVERGED = "The sampler did not converge, so ln_bayes may be too low and intervals too narrow."
 
 
 def summarised(values: np.ndarray, best: np.ndarray, axis: str) -> xr.DataArray:
@@ -82,31 +87,22 @@ def _described(
 ) -> tuple[dict[str, Any], dict[str, np.ndarray], np.ndarray]:
     """One measurement's numbers, its curves in the mean of its bins, and draws (draw, channel) of its flaw."""
     own, noise, family = marginal.measurement, marginal.covariances.noise, fit.family
-    amplitudes, shapes = (
-        family.amplitudes(fit.unit[:_STATE_DRAWS]),
-        family.shapes_k(own.frequency_mhz) * own.gain,
-    )
+    amplitudes = family.amplitudes(fit.unit[:_STATE_DRAWS])
+    shapes = family.shapes_k(own.frequency_mhz) * own.gain
     blocks, sizes = marginal.draw_states(amplitudes, rng)
-    foregrounds, flaws = np.swapaxes(
-        list(map(marginal.explain, amplitudes[:_FLAW_DRAWS], blocks, sizes)), 0, 1
-    )
-    left = noise.whiten(
-        (own.spectra_k - foregrounds - flaws).mean(axis=0) - amplitudes[:_FLAW_DRAWS].mean(axis=0) @ shapes
-    )
+    some = amplitudes[:_FLAW_DRAWS]
+    foregrounds, flaws = np.swapaxes(list(map(marginal.explain, some, blocks, sizes, strict=False)), 0, 1)
+    left = noise.whiten((own.spectra_k - foregrounds - flaws).mean(axis=0) - some.mean(axis=0) @ shapes)
     whole = np.column_stack([amplitudes, np.full(len(amplitudes), -1)])
-    level = np.sqrt(
-        np.median(np.vecdot(whole, np.matvec(marginal.forms(blocks, sizes), whole)))
-        / noise.count
-        / (1 - noise.correlation**2)
-    )
+    chi2 = np.median(np.vecdot(whole, np.matvec(marginal.forms(blocks, sizes), whole)))
+    level = np.sqrt(chi2 / noise.count / (1 - noise.correlation**2))
+    kinds = {kind.replace(" ", "_"): marginal.kinds[blocks] == index for index, kind in enumerate(KINDS)}
     numbers = {
         "noise_mK": 1000 * level * noise.of_mean_k,
         "noise_correlation": noise.correlation,
-        **{
-            f"probability_of_{kind.replace(' ', '_')}": np.mean(marginal.kinds[blocks] == index)
-            for index, kind in enumerate(KINDS)
-            if index
-        },
+        "noise_over_roughness": np.sqrt(chi2 / noise.count) * noise.of_mean_k / own.noise.of_mean_k,
+        **{f"probability_of_{kind}": drawn.mean() for kind, drawn in kinds.items() if kind != "none"},
+        "probability_of_widest": np.mean(marginal.bases[blocks] // len(APERIODIC) == len(own.widths_k) - 1),
         "flaw_rms_mK": 1000 * np.sqrt(np.mean(noise.mean_of_bins(flaws) ** 2)),
         "p_value": residual_p_value(left.reshape(own.spectra_k.shape)),
     }
@@ -138,34 +134,41 @@ def _in_the_jobs_form(
     none = plain.nuisances(-(plain.modes.mean_at_nodes_k @ plain.modes.from_nodes)[None, None])[0, 0]
     curves["residual"] = spectrum - experiment.spectrum_k(best)
     curves["residual_without_signal"] = spectrum - experiment.foreground_k(none) * experiment.gain(none)
-    return np.hstack(
-        [signals, *(low * scale for low, _ in experiment.noise.ranges.values()), nuisances]
-    ), best
+    levels = [low * scale for low, _ in experiment.noise.ranges.values()]
+    return np.hstack([signals, *levels, nuisances]), best
 
 
 def _cautions(fits: Mapping[str, Fit], best: np.ndarray, rows: Sequence[Mapping[str, Any]]) -> list[str]:
     fit = fits[DEFAULT]
     names, unit = np.array(list(fit.family.experiment.signal_ranges)), fit.unit
-    at_edge, pressed = (
-        names[abs(best - 0.5) > 0.5 - _AT_EDGE],
-        names[abs(unit.mean(0) - 0.5) > 0.5 - 1.4 * unit.std(0)],
-    )
-    doubting = [name for name, one in fits.items() if one.verdict != "detected"]
+    at_edge = names[abs(best - 0.5) > 0.5 - _AT_EDGE]
+    pressed = names[abs(unit.mean(0) - 0.5) > 0.5 - 1.4 * unit.std(0)]
+    doubting = "; ".join(name for name, one in fits.items() if one.verdict != "detected")
     is_detected = fit.verdict == "detected"
     cautions = {
-        "No signal is detected, so the parameters say only what a signal could be, and the best fit nothing.": not is_detected,
-        f"The detection rests on the prior on the flaws. There is none under: {'; '.join(doubting)}.": is_detected
-        and doubting,
+        _UNDETECTED: not is_detected,
+        f"The detection rests on the prior on the flaws. There is none under: {doubting}.": (
+            is_detected and doubting
+        ),
         f"The best fit lies on the edge of the job's range of {', '.join(at_edge)}.": len(at_edge),
         f"The job's range cuts off the posterior of {', '.join(pressed)}.": is_detected and len(pressed),
-        "The sampler did not converge, so ln_bayes may be too low and intervals too narrow.": not fit.converged,
+        _UNCONVERGED: not fit.converged,
     }
-    return [text for text, holds in cautions.items() if holds] + [
-        f"The model does not describe {row['name']}: its residuals are not noise (p = {row['p_value']:.1g}). Flag "
-        "any interference. If it is a scan, it is unlike the simulated ones: check the site, the beam and the bins."
-        for row in rows
-        if row["p_value"] < POOR_FIT
-    ]
+    for row in rows:
+        name, p_value, excess = row["name"], row["p_value"], row["noise_over_roughness"]
+        poor = (
+            f"The model does not describe {name}: its residuals have p = {p_value:.1g}, and it needs {excess:.2g} "
+            "times the noise that the data's roughness shows. Flag any interference."
+        )
+        wide = (
+            f"The foreground of {name} needs the widest model, as a chromatic beam does. If it is a scan, it is "
+            "unlike the simulated ones: check the site, the beam's azimuth and the bins, or widen the job's errors."
+        )
+        cautions |= {
+            poor: p_value < POOR_FIT or excess > _MOST_NOISE,
+            wide: row["probability_of_widest"] > 0.5,
+        }
+    return [text for text, holds in cautions.items() if holds]
 
 
 def result(
@@ -184,10 +187,8 @@ def result(
     samples, best = experiment.from_unit(unit), experiment.from_unit(best)
     if plain:
         samples, best = _in_the_jobs_form(plain, samples, curves[0], rng)
-    rows, places = (
-        [{"name": name, **own} for name, own in zip(names, numbers, strict=True)],
-        np.arange(len(best)),
-    )
+    rows = [{"name": name, **own} for name, own in zip(names, numbers, strict=True)]
+    places = np.arange(len(best))
     by_channel = {name: np.concatenate([own[name] for own in curves]) for name in curves[0]}
     frequency = np.concatenate([one.measurement.frequency_mhz for one in marginals])
     top, flaw = max(max(one.ln_with, one.ln_without) for one in fits.values()), np.hstack(flaws)
@@ -203,6 +204,8 @@ def result(
         **_columns(priors, "model"),
         **_columns(subsets, "subset"),
         **_columns(rows, "measurement"),
+        # A limit on the depth would then be no more than the edge of the job's ranges.
+        "excluded": fit.ln_bayes < -DETECTED and family.least_depth_k > 0,
         "ln_bayes_flexible": min(one.ln_bayes for one in fits.values()),
         "noise_correlation": np.mean([row["noise_correlation"] for row in rows]),
         "ripple_probability": max(
@@ -211,33 +214,29 @@ def result(
         "parameters": summarised(samples, best, "parameter"),
         "samples": (("sample", "parameter"), samples),
         "depths": ("sample", depths, {"units": "K"}),
-        "ln_likelihood": ("sample", fit.likelihood.log_likelihood(family.amplitudes(unit))),
+        "ln_likelihood": ("sample", fit.density.likelihood.log_likelihood(family.amplitudes(unit))),
         "is_sampled": ("parameter", places < experiment.target_count),
         "is_signal": ("parameter", places < count),
         "ranges": (("parameter", "end"), experiment.bounds.T[: len(best)]),
         "signal": summarised(next(signals), next(signals), "frequency").assign_attrs(units="K"),
         "flaw": summarised(flaw, flaw.mean(axis=0), "frequency").assign_attrs(units="K"),
         **{name: ("frequency", values, {"units": "K"}) for name, values in by_channel.items()},
-        "measured_by": (
-            "frequency",
-            np.repeat(range(len(rows)), [len(one.measurement.gain) for one in marginals]),
-        ),
+        "measured_by": ("frequency", np.repeat(range(len(rows)), [len(own["noise"]) for own in curves])),
         "residual_rms_mK": 1000 * np.sqrt(np.mean(by_channel["residual"] ** 2)),
         "residual_lag1_correlation": np.corrcoef(whitened[1:], whitened[:-1])[0, 1],
     }
     cautions = _cautions(fits, experiment.to_unit(best[:count]), rows)
-    if odd := [
+    if len(names) > 1:
+        both = agreement(fit, list(parts.values()))
+        variables |= {f"agreement_{name}": value for name, value in both.items()}
+        if not both["agree"]:
+            cautions.append("The measurements disagree about the signal, so read each one's own fit.")
+    elif odd := [
         row["name"]
         for row in subsets
         if row["depth_lo95"] > found["depth_hi95"] or row["depth_hi95"] < found["depth_lo95"]
     ]:
         cautions.append(f"The depth is not stable: it differs for the {'; '.join(odd)}.")
-    if len(names) > 1:
-        both = agreement(fit, list(parts.values()))
-        variables |= {f"agreement_{name}": value for name, value in both.items()}
-        cautions += ["The measurements disagree about the signal, so read each one's own fit."] * (
-            not both["agree"]
-        )
     axes = {
         "parameter": experiment.names[: len(best)],
         "frequency": ("frequency", frequency, {"units": "MHz"}),

@@ -9,10 +9,9 @@ from hpcsim.engine.errors import UserError
 from hpcsim.global21.io.spectrum import Grid, Spectrum, on_grid
 
 LEAST_CHANNELS = 24
-_SAME_FREQUENCY, _SMOOTH_DEGREE = (
-    2e-8,
-    6,
-)  # relative: six decimals of a MHz; and of the sky about which it is rough
+_LEAST_IN_A_PIECE = 8  # channels of one spectrum, for its smooth part and its noise
+_SAME_FREQUENCY = 2e-8  # relative: six decimals of a MHz
+_SMOOTH_DEGREE = 6  # of the sky about which a spectrum is rough
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,15 @@ class Days:
 
     def within(self, band_mhz: Sequence[float] | np.ndarray) -> Days:
         """Without the spectra that have too few channels there."""
-        weights = self.weights * (
-            (band_mhz[0] - 1e-6 <= self.frequency_mhz) & (self.frequency_mhz <= band_mhz[1] + 1e-6)
+        inside = (band_mhz[0] - 1e-6 <= self.frequency_mhz) & (self.frequency_mhz <= band_mhz[1] + 1e-6)
+        weights = self.weights * inside
+        return replace(self, weights=weights).only(np.count_nonzero(weights, axis=1) >= _LEAST_IN_A_PIECE)
+
+    @property
+    def has_enough(self) -> bool:
+        return any(
+            self.weights[self.bins == own].any(axis=0).sum() >= LEAST_CHANNELS for own in set(self.bins)
         )
-        return replace(self, weights=weights).only(np.count_nonzero(weights, axis=1) >= LEAST_CHANNELS)
 
     @property
     def turns(self) -> np.ndarray:
@@ -68,10 +72,8 @@ def _at_centres(spectrum: Spectrum, centres_mhz: np.ndarray, temperature_k: np.n
 
 
 def days_on_grid(spectra: Sequence[Spectrum], grid: Grid, band_mhz: Sequence[float] | None) -> Days:
-    source, frequency = (
-        spectra[0].path.name + " and others" * (len({one.path for one in spectra}) > 1),
-        grid.frequency_mhz[grid.used],
-    )
+    source = spectra[0].path.name + " and others" * (len({one.path for one in spectra}) > 1)
+    frequency = grid.frequency_mhz[grid.used]
     values, weights = np.zeros((2, len(spectra), len(frequency)))
     for row, spectrum in enumerate(spectra):
         if spectrum.weights.any():
@@ -88,7 +90,7 @@ def days_on_grid(spectra: Sequence[Spectrum], grid: Grid, band_mhz: Sequence[flo
     if len(band) != 2 or not band[0] < band[1]:
         raise UserError(f"band = {band_mhz} is no range. Give its low and its high end, in MHz.")
     days = Days(source, frequency, values, weights, times, np.zeros(len(times), int)).within(band)
-    if not len(days.bins):
+    if not days.has_enough:
         raise UserError(
             f"{source} has no spectrum with data in {LEAST_CHANNELS} of the model's channels from {band[0]:g} "
             f"to {band[1]:g} MHz."

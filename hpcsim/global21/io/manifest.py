@@ -20,9 +20,10 @@ def read_manifest(path: Path) -> dict[str, Entry]:
     """By the measurement's name, which is the file's if it has none. Paths are relative to the table."""
     table = read_table(path, expect=_COLUMNS)
     found = [table.find(name) for name in _COLUMNS]
-    if found[0] is None or table.unused(found):
+    if None in found[:2] or table.unused(found):
         raise UserError(
-            f"{path} has the columns {table.columns}. It needs file, and may have {', '.join(_COLUMNS[1:])}."
+            f"{path} has the columns {table.columns}. It needs file and measurement, and may have "
+            f"{', '.join(_COLUMNS[2:])}."
         )
     texts = [[""] * len(table.rows) if column is None else table.text(column) for column in found[:3]]
     ends = [

@@ -18,7 +18,7 @@ from hpcsim.global21.inference.fit import Fit, fit
 from hpcsim.global21.inference.flaws import DEFAULT, PRIORS
 from hpcsim.global21.inference.measurement import Measurement
 from hpcsim.global21.io.arrays import in_unit, spectra_of_arrays
-from hpcsim.global21.io.days import LEAST_CHANNELS, Days
+from hpcsim.global21.io.days import Days
 from hpcsim.global21.io.manifest import Entry, read_manifest
 from hpcsim.global21.io.spectrum import OPTIONS, Columns, Spectrum, read_spectra
 from hpcsim.global21.pipeline.setups import Setup
@@ -56,10 +56,8 @@ class _Given(NamedTuple):
     @property
     def assumptions(self) -> list[str]:
         spectra, used = self.spectra, self.days.weights.any(axis=0).sum()
-        rows, unused = (
-            max(len(one.lines) for one in spectra),
-            dict.fromkeys(n for one in spectra for n in one.unused),
-        )
+        rows = max(len(one.lines) for one in spectra)
+        unused = dict.fromkeys(n for one in spectra for n in one.unused)
         left_out = (
             f"{rows - used} of the {rows} channels are left out, as empty, of weight 0, or outside the band."
         )
@@ -96,35 +94,21 @@ class Analyst:
 
     def fit(self, measurements: Sequence[Measurement], rng: np.random.Generator, **options: Any) -> Fit:
         """What `apply`, the reports and the benchmarks all call."""
-        own = next((one for one in measurements if one.plain and self._is_own(one)), None)
-        return fit(
-            self.family(measurements), measurements, rng, **{"hint": own and self.setup.hint(own)} | options
-        )
-
-    def _is_own(self, measurement: Measurement) -> bool:
-        """Whether it is a single spectrum of this very model, so that its network and its plain fit apply."""
-        return (
-            measurement.plain is not None
-            and measurement.plain.experiment.ranges == self.setup.experiment.ranges
-            and measurement.plain.experiment.antenna is self.setup.experiment.antenna
-        )
+        return fit(self.family(measurements), measurements, rng, **options)
 
     def _setup(self, path: Path | str | None) -> Setup:
         if path is None:
             return self.setup
-        if "job" not in (
-            model := read_lone_model(Path(path).expanduser())
-        ).context.notes or not model.study.startswith("global21"):
+        model = read_lone_model(Path(path).expanduser())
+        if not model.study.startswith("global21") or "job" not in model.context.notes:
             raise UserError(
                 f"{path} is no model for 21-cm spectra. Give one of global21-robust's kind, or of a drift scan."
             )
         return Setup(model, self._sources)
 
     def apply_files(self, files: Sequence[Path], options: Mapping[str, Any]) -> xr.Dataset:
-        options, instrument = (
-            {name.replace("_", "-"): value for name, value in options.items()},
-            self.setup.notes["instrument"],
-        )
+        options = {name.replace("_", "-"): value for name, value in options.items()}
+        instrument = self.setup.notes["instrument"]
         if options.get("instrument", instrument) != instrument:
             raise UserError(f"This model is for the instrument {instrument}. Leave out --instrument.")
         if strays := sorted(set(options) - {"instrument", "band", "manifest", *OPTIONS.values()}):
@@ -137,10 +121,8 @@ class Analyst:
         if missing := [path for path in files if path.resolve() not in paths]:
             raise UserError(f"{missing[0]} has no row in the manifest. Add one, or leave the file out.")
         # The reader checks the units, where it can name the column that they belong to.
-        columns, given = (
-            Columns.model_construct(**{key: options.get(flag) for key, flag in OPTIONS.items()}),
-            {},
-        )
+        columns = Columns.model_construct(**{key: options.get(flag) for key, flag in OPTIONS.items()})
+        given = {}
         for name, entry in entries.items():
             setup = self._setup(entry.model)
             spectra = [
@@ -166,7 +148,8 @@ class Analyst:
         for number, own in enumerate([first | {"band": band}, *others], 1):
             if not set(_ARRAYS[:2]) <= set(own) <= {*_ARRAYS, "band", "model"}:
                 raise UserError(
-                    f"One of others has the keys {list(own)}. Give {', '.join(_ARRAYS[:2])}, and any of weights, lst_hours, band and model."
+                    f"One of others has the keys {list(own)}. Give frequency_mhz and temperature_k, "
+                    "and any of weights, lst_hours, band and model."
                 )
             setup, spectra = self._setup(own.get("model")), spectra_of_arrays(*map(own.get, _ARRAYS))
             ends = None if own.get("band") is None else in_unit("band", own["band"], "MHz").tolist()
@@ -189,13 +172,9 @@ class Analyst:
                     for name, one in zip(given, measurements, strict=True)
                 }
             else:
-                subsets = (
-                    (name, days)
-                    for name, days in first.subsets(shares)
-                    if days.weights.any(axis=0).sum() >= LEAST_CHANNELS
-                )
+                subsets = (pair for pair in first.subsets(shares) if pair[1].has_enough)
                 parts = {name: self.fit([first.measured(days)], rng) for name, days in subsets}
-            plain = measurements[0].plain if not others and self._is_own(measurements[0]) else None
+            plain = measurements[0].plain if not others and first.setup is self.setup else None
             result = summary.result(fits, parts, list(given), plain, rng)
         ranges = ", ".join(
             f"{name} {low:g} to {high:g}" for name, (low, high) in self.setup.experiment.signal_ranges.items()
@@ -211,13 +190,8 @@ class Analyst:
             if one.setup is not self.setup and not one.setup.tests.passed
         ]
         if any(one.tests.missed_grossly for one in (self.setup, *(own.setup for own in given.values()))):
-            result = result.assign(
-                {
-                    key: own.where(own != "detected", "ambiguous")
-                    for key, own in result.items()
-                    if str(key).endswith("verdict")
-                }
-            )
+            for key in {"verdict", "model_verdict", "subset_verdict"} & set(result):
+                result[key] = result[key].where(result[key] != "detected", "ambiguous")
         return result.assign(spectrum_shares=("day", shares)).assign_attrs(
             source=", ".join(given) if others else first.days.source,
             assumptions=assumptions,

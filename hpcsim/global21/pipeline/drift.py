@@ -76,7 +76,8 @@ class DriftStudy(Study):
         def compute() -> Arrays:
             from hpcsim.global21.io.beams import read_beam
 
-            beam = read_beam(file.path, self.frequency) if file else dipole(*self.frequency[[0, -1]])
+            copies = {name: copy.path for name, copy in (job.beam.copies or {}).items()}
+            beam = read_beam(file.path, self.frequency, copies) if file else dipole(*self.frequency[[0, -1]])
             return Telescope.of(
                 beam, self.frequency, azimuth_deg=job.beam.azimuth_deg, **job.site.model_dump()
             )._asdict()
@@ -232,11 +233,12 @@ class DriftStudy(Study):
 
     def scored(self) -> list[Group]:
         """Every test scan as it is, and the first few with a flaw."""
-        table = verdicts.table(self.job.evaluation.realizations, {})
-        flawed = [verdicts.group(self.job, GROUP, MODEL, self._observing)] * bool(
-            self.job.evaluation.verdicts
-        )
-        return [Group("evaluation", self._observing, [table], verdicts.LABELS, model=MODEL), *flawed]
+        evaluation, settings, flawed = self.job.evaluation, self._observing, []
+        if evaluation.verdicts:  # so that the scores of format 2, from another likelihood, never join these
+            settings |= {"likelihood": "with a process for flaws"}
+            flawed = [verdicts.group(self.job, GROUP, MODEL, settings)]
+        table = verdicts.table(evaluation.realizations)
+        return [Group("evaluation", settings, [table], verdicts.LABELS, model=MODEL), *flawed]
 
     @property
     def test_depth_k(self) -> float:

@@ -2,8 +2,9 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
+from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import InputFile, Settings
 from hpcsim.global21.pipeline.settings import SpectralJob
 
@@ -27,11 +28,27 @@ class Site(Settings):
 
 class BeamSettings(Settings):
     file: InputFile | None = None
-    """FEKO's text (`.txt` or `.out`, also with `.gz` or `.xz`). With the extra `beams`, any file that
-    pyuvdata reads, of which the first polarization is used. By default, a north-south dipole over a ground
-    plane."""
+    """In one of [these formats](drift.md#beams). By default, a north-south dipole over a ground plane."""
+    copies: dict[str, InputFile] | None = Field(default=None, validate_default=True)
+    """The run's copies of the files that a CST beam names. It fills this in itself."""
     azimuth_deg: float = Field(default=0.0, ge=-360, le=360)
     """How far the beam is turned, from north through east. FEKO's azimuth 0 is otherwise north."""
+
+    @field_validator("copies")
+    @classmethod
+    def _named_by_the_beam(
+        cls, copies: dict[str, InputFile] | None, info: ValidationInfo
+    ) -> dict[str, InputFile] | None:
+        from hpcsim.global21.io.beams import named_files
+
+        file = info.data.get("file")
+        # Copies belong to the run's own copy of the beam. Another beam may use the same names.
+        if not file or (copies and file.path.match(file.stored)):
+            return copies if file else None
+        paths = {name: file.path.parent / name for name in named_files(file.path)}
+        if missing := [path for path in paths.values() if not path.is_file()]:
+            raise UserError(f"{file.path} names the far field {missing[0]}, and there is no such file.")
+        return {name: InputFile.of(path) for name, path in paths.items()} or None
 
 
 class SkySettings(Settings):

@@ -14,10 +14,8 @@ from hpcsim.global21.antenna import KnownAntenna
 from hpcsim.global21.curves import Tabulated
 from hpcsim.global21.inference.measurement import LearntScans, Measurement, of_scan, of_spectrum
 from hpcsim.global21.inference.modes import signal_modes
-from hpcsim.global21.inference.networks import MixtureNetwork
-from hpcsim.global21.inference.sampling import Mixture
 from hpcsim.global21.inference.stacking import stack
-from hpcsim.global21.io.days import Days, days_on_grid
+from hpcsim.global21.io.days import LEAST_CHANNELS, Days, days_on_grid
 from hpcsim.global21.io.spectrum import Grid, Spectrum
 from hpcsim.global21.pipeline.cases import job_antenna, job_experiment, scan_experiment
 from hpcsim.global21.pipeline.drift_settings import DriftJob
@@ -32,10 +30,8 @@ class Setup:
 
     def __init__(self, model: Model, sources: Mapping[str, Source]) -> None:
         arrays, self.notes, self.tests = model.context.arrays, model.context.notes, model.tests
-        self.grid, document = (
-            Grid(arrays["frequency_mhz"], arrays["weights"]),
-            Document(Path("The model"), self.notes["job"]),
-        )
+        self.grid = Grid(arrays["frequency_mhz"], arrays["weights"])
+        document = Document(Path("The model"), self.notes["job"])
         used, self._learnt = self.grid.frequency_mhz[self.grid.used], None
         curves = Tabulated(arrays["curve_mhz"], arrays["curves_k"]) if "curves_k" in arrays else None
         self.job: DriftJob | Global21Job
@@ -56,7 +52,6 @@ class Setup:
             )
             self.bins, self.experiment = 1, job_experiment(job, self.grid, antenna, curves)
             self._modes = signal_modes(self.experiment)
-            self._network = MixtureNetwork.of(model, self.experiment.target_count)
 
     def days(self, spectra: Sequence[Spectrum], band: Sequence[float] | None) -> Days:
         days = days_on_grid(spectra, self.grid, band)
@@ -70,19 +65,23 @@ class Setup:
                 f"{days.source} has a spectrum with {problem}. Average over the run's {self.bins} bins, and give "
                 f"their centres ({centres}, ... h) in a column lst."
             )
-        return replace(days, bins=places.round().astype(int) % self.bins)
+        days = replace(days, bins=places.round().astype(int) % self.bins)
+        if not days.has_enough:
+            raise UserError(
+                f"{days.source} has no bin of sidereal time with data in {LEAST_CHANNELS} channels."
+            )
+        return days
 
     def stacked(self, days: Days) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The temperatures and the weights (bin, channel), and each spectrum's share in its bin."""
-        (spectra, weights), shares = (
-            np.zeros((2, self.bins, len(days.frequency_mhz))),
-            np.zeros(len(days.bins)),
-        )
+        spectra, weights = np.zeros((2, self.bins, len(days.frequency_mhz)))
+        shares = np.zeros(len(days.bins))
         for own in np.unique(days.bins):
             rows = days.bins == own
             spectra[own], weights[own], shares[rows] = stack(
                 days.frequency_mhz, days.spectra_k[rows], days.weights[rows]
             )
+        weights[np.count_nonzero(weights, axis=1) < LEAST_CHANNELS] = 0
         return spectra, weights, shares
 
     def measurement(self, spectra_k: np.ndarray, weights: np.ndarray, source: str) -> Measurement:
@@ -90,7 +89,3 @@ class Setup:
         if self._learnt:
             return of_scan(self._learnt, spectra_k, weights / self.experiment.weights, source)
         return of_spectrum(self.experiment, self._modes, spectra_k[0], weights[0], source)
-
-    def hint(self, measurement: Measurement) -> Mixture | None:
-        """Where the network expects the signal's parameters."""
-        return self._network.predict(measurement.plain.features()) if measurement.plain else None

@@ -132,7 +132,7 @@ class Global21Study(Study):
         job, file = self.job, self.job.instrument.reflection_file
         unused = unused_columns(file.path) if file and instrument == "measured" else []
         return [
-            f"The instrument is {instrument}, and the foreground is {job.foreground.model} with any further smooth terms.",
+            f"The instrument is {instrument}, and the foreground is {job.foreground.model} with further smooth terms.",
             *[f"The reflection table's columns {', '.join(map(repr, unused))} are not used."] * bool(unused),
         ]
 
@@ -141,10 +141,8 @@ class Global21Study(Study):
         if self.job.recipe == "paper":
             return Context()
         case = next(case for case in self.cases["train"] if case.model == model)
-        arrays, job = (
-            dict(vars(self.grid)) | curve_arrays(case.experiment),
-            without_files(plain(self.job, without={"channels", "simulation", "evaluation", "training"})),
-        )
+        arrays = dict(vars(self.grid)) | curve_arrays(case.experiment)
+        job = without_files(plain(self.job, without={"channels", "simulation", "evaluation", "training"}))
         job["instrument"] = {"cases": [case.instrument], "variation": self.job.instrument.variation}
         if case.instrument == "measured":
             job["instrument"]["cases"], arrays["gain"] = ["perfect"], case.experiment.gain(np.empty(0))

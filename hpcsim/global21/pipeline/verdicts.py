@@ -36,16 +36,16 @@ def as_stored(job: Any, record: Callable[[str], Mapping[str, Any]]) -> Any:
     return job.model_copy(update={"evaluation": job.evaluation.model_copy(update={"verdicts": 0})})
 
 
-def table(length: int, more: Mapping[str, Variable]) -> Table:
+def table(length: int, **more: Variable) -> Table:
     case = {"case": len(CASES)}
     variables = dict.fromkeys(["detected", "ln_bayes", "depth_mean"], Variable(case, "float64", "1"))
     variables["depth"] = Variable(case | {"quantile": len(LIMITS)}, "float64", "K")
-    return Table("realization", length, _CHUNK, variables | dict(more))
+    return Table("realization", length, _CHUNK, variables | more)
 
 
 def group(job: Any, name: str, model: str, settings: Mapping[str, Any]) -> Group:
     count = min(job.evaluation.verdicts, job.evaluation.realizations)
-    own = table(count, {"true_depth": Variable({}, "float64", "K")})
+    own = table(count, true_depth=Variable({}, "float64", "K"))
     return Group(name, {**settings, "verdicts": count}, [own], LABELS, source="evaluation", model=model)
 
 
@@ -68,17 +68,10 @@ def scores(analyst: Analyst, mocks: Mocks, rows: range, *, with_flaws: bool) -> 
         for spectra in pair + flaw:
             fit = analyst.fit([setup.measurement(spectra, weights, f"The test's realization {row}")], rng)
             depths = fit.family.depth_k(fit.unit)
-            found.append(
-                (
-                    fit.verdict == "detected",
-                    fit.ln_bayes,
-                    depths.mean(),
-                    np.quantile(depths, list(LIMITS.values())),
-                )
-            )
-    columns = zip(
-        ("detected", "ln_bayes", "depth_mean", "depth"), map(np.array, zip(*found, strict=True)), strict=True
+            limits = np.quantile(depths, list(LIMITS.values()))
+            found.append((fit.verdict == "detected", fit.ln_bayes, depths.mean(), limits))
+    columns = (
+        np.reshape(own, (len(rows), len(CASES), *np.shape(own)[1:])) for own in zip(*found, strict=True)
     )
-    return {name: own.reshape(len(rows), len(CASES), *own.shape[1:]) for name, own in columns} | {
-        "true_depth": mocks.depth_k
-    }
+    names = "detected", "ln_bayes", "depth_mean", "depth"
+    return dict(zip(names, columns, strict=True), true_depth=mocks.depth_k)

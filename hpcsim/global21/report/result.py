@@ -58,7 +58,14 @@ def _residuals(name: str, own: xr.Dataset, title: str) -> Figure:
 def _verdict(result: xr.Dataset) -> tuple[str, list[Section], dict[str, Any]]:
     """Two sentences, the sections and the numbers."""
     models, subsets = _rows(result, "model"), _rows(result, "subset")
-    names = ("verdict", "ln_bayes", "ln_bayes_flexible", "noise_correlation", "ripple_probability")
+    names = (
+        "verdict",
+        "ln_bayes",
+        "ln_bayes_flexible",
+        "excluded",
+        "noise_correlation",
+        "ripple_probability",
+    )
     depth = {name: float(result[f"depth_{name}"]) for name in LIMITS}
     numbers = {name: result[name].item() for name in names} | {"upper95": depth["upper95"], "depth": depth}
     numbers |= {"models": models.to_dict("records"), "stability": subsets.to_dict("records")}
@@ -95,22 +102,15 @@ def _verdict(result: xr.Dataset) -> tuple[str, list[Section], dict[str, Any]]:
                 [_depths("stability", "The same for parts of the data.", subsets["name"], subsets), shown],
             )
         )
-    about = (
-        "The depth is {median:.3f} K, with 95% in {lo95:.3f} to {hi95:.3f}."
-        if numbers["verdict"] == "detected"
-        else "The depth is under {upper95:.2f} K at 95%."
-    )
-    agreement = ""
+    about = "The depth is under {upper95:.2f} K at 95%."
+    if numbers["verdict"] == "detected":
+        about = "The depth is {median:.3f} K, with 95% in {lo95:.3f} to {hi95:.3f}."
+    elif numbers["excluded"]:
+        about = "The data exclude the signals in the job's ranges."
+    evidence = "ln B is {ln_bayes:.1f}, and at least {ln_bayes_flexible:.1f} under any prior tried"
     if both := numbers["agreement"]:
-        agreement = (
-            f"; the measurements {'agree' if both['agree'] else 'disagree'}, with p = {both['p_value']:.2g}"
-        )
-    sentence = (
-        "Verdict: {verdict} (ln B is {ln_bayes:.1f}, and at least {ln_bayes_flexible:.1f} under other priors"
-        + agreement
-        + "). "
-    )
-    return sentence.format(**numbers) + about.format(**depth), sections, numbers
+        evidence += f"; the measurements {'dis' * (not both['agree'])}agree, with p = {both['p_value']:.2g}"
+    return f"Verdict: {{verdict}} ({evidence}). {about}".format(**numbers | depth), sections, numbers
 
 
 def result_page(result: xr.Dataset) -> Page:
