@@ -36,7 +36,7 @@ from hpcsim.global21.inference.networks import MixtureNetwork
 from hpcsim.global21.inference.posterior import Effort, infer_posterior
 from hpcsim.global21.inference.summary import agreement
 from hpcsim.global21.io.spectrum import read_spectra
-from hpcsim.global21.pipeline.apply import Analyst
+from hpcsim.global21.pipeline.apply import EFFORT, Analyst
 from hpcsim.global21.report.scores import Summary
 from hpcsim.studies import existing_run
 
@@ -130,16 +130,23 @@ def antennas(analyst, options):
 
 
 def nautilus(analyst, options):
-    """ln Z with a signal, of the same likelihood. Our time includes setting that likelihood up."""
+    """ln Z with a signal, of the same likelihood. A case that ends in + has the trough."""
     from nautilus import Sampler
 
     source = _source(analyst, options)
-    for name in options.cases or ("none", "none+", "damped", "gain+"):
+    for name in options.cases or ("none+", "damped"):
         rng = next(_streams(options, name))
-        spectra, trough = source.draw(name.rstrip("+"), rng)
+        if name == "EDGES":
+            spectra = released(options.data)[None]
+        else:
+            spectra, trough = source.draw(name.rstrip("+"), rng)
+            spectra += trough * name.endswith("+")
+        ours = {}
+        for effort in (EFFORT, 1):
+            start = time.process_time()
+            fit = analyst.fit([measured(analyst, spectra)], rng, effort=effort)
+            ours[effort] = fit.ln_with, time.process_time() - start
         start = time.process_time()
-        fit = analyst.fit([measured(analyst, spectra + trough * name.endswith("+"))], rng)
-        seconds = time.process_time() - start
         sampler = Sampler(
             lambda unit: unit,
             lambda unit, fit=fit: fit.likelihood.log_likelihood(fit.family.amplitudes(unit)),
@@ -149,11 +156,13 @@ def nautilus(analyst, options):
             n_live=options.live,
         )
         sampler.run(discard_exploration=True, n_eff=options.live)
-        theirs = time.process_time() - start - seconds
-        print(
-            f"{name}: ln Z {fit.ln_with - sampler.log_z:+.2f} from nautilus's, in {seconds:.2f} s against {theirs:.0f}",
-            flush=True,
-        )
+        theirs = time.process_time() - start
+        for effort, (ln_z, seconds) in ours.items():
+            miss = ln_z - sampler.log_z
+            print(
+                f"{name}, effort {effort}: ln Z is {miss:+.2f} off, in {seconds:.2f} s for {theirs:.0f}",
+                flush=True,
+            )
 
 
 def widths(analyst, options):
@@ -182,10 +191,11 @@ def proposal(analyst, options):
         found = [infer_posterior(likelihood[own], mixture[own], effort=effort, rng=rng) for own in batches]
         seconds = (time.process_time() - start) / len(rows)
         scores = Summary.of(experiment, np.concatenate([one.samples for one in found]), truth)
+        failed = sum((~one.converged).sum() for one in found)
         held = np.mean(abs(scores.ranks[:, : experiment.signal_count] - 0.5) < 0.475)
         print(
             f"{name}: {seconds:.3f} s a spectrum, {held:.1%} held, signal error {np.median(scores.signal_rms_mk):.2f} "
-            f"mK and at worst {scores.signal_rms_mk.max():.1f}, {sum((~one.converged).sum() for one in found)} unconverged"
+            f"mK and at worst {scores.signal_rms_mk.max():.1f}, {failed} unconverged"
         )
 
 
@@ -204,8 +214,10 @@ def edges(analyst, options):
         "stacked": setup.measurement(*setup.stacked(days)[:2], "The days"),
     }
     for name, measurement in whole.items():
-        found = [analyst.fit([measurement], np.random.default_rng(seed)).ln_bayes for seed in range(20)]
-        print(f"{name}: over 20 seeds, ln B is {min(found):.2f} to {max(found):.2f}")
+        for effort in (EFFORT, 1):
+            seeds = map(np.random.default_rng, range(20))
+            found = [analyst.fit([measurement], rng, effort=effort).ln_bayes for rng in seeds]
+            print(f"{name}, effort {effort}: over 20 seeds, ln B is {min(found):.2f} to {max(found):.2f}")
     rng = np.random.default_rng(0)
     each = (days.only(np.array([row])) for row in range(len(days.bins)))
     verdicts = (

@@ -156,6 +156,8 @@ def test_arrays_give_what_a_file_does_and_the_result_draws_itself(edges_run, edg
     assert found.hpcsim._repr_html_().count("data:image/png") == 6
     saved = json.loads(found.hpcsim.save(tmp_path).with_name("result.json").read_text())
     assert saved["parameters"]["A"]["median"] == found.parameters.sel(parameter="A", statistic="median")
+    found.to_netcdf(tmp_path / "result.nc")
+    assert xr.load_dataset(tmp_path / "result.nc").hpcsim.page.headline == page.headline
     with pytest.raises(UserError, match="one value a channel"):
         run.apply(mhz, sky[1:])
 

@@ -91,12 +91,13 @@ def _peaks(family: Family, likelihood: Joint, effort: int, rng: np.random.Genera
     count, steps = _STARTS * family.size * effort, _STEPS * family.size // 4 + 1
     candidates = rng.random((_CANDIDATES * family.size * effort, family.size))
     whole = np.column_stack([family.amplitudes(candidates), np.full(len(candidates), -1)])
-    forms = sum(one.gram[rng.choice(np.unique(one.bases), count)] for one in likelihood.marginals)
+    marginals = likelihood.marginals
+    forms = np.sum([one.gram[rng.choice(np.unique(one.bases), count)] for one in marginals], axis=0)
     groups = np.arange(len(whole) // count * count).reshape(-1, count).T  # each start has its own candidates
     best = np.sum(whole[groups] @ forms * whole[groups], axis=-1).argmin(axis=1)
     first = _descended(family, forms, candidates[groups[np.arange(count), best]], steps, rng)
     ends = logistic(first.means[0])
-    forms = sum(one.forms(*one.draw_states(family.amplitudes(ends), rng)) for one in likelihood.marginals)
+    forms = np.sum([one.forms(*one.draw_states(family.amplitudes(ends), rng)) for one in marginals], axis=0)
     return _descended(family, forms, ends, steps, rng)
 
 

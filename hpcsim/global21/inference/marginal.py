@@ -87,7 +87,8 @@ def _covariances(measurement: Measurement, shapes_k: np.ndarray) -> Covariances:
     own = measurement.frequency_mhz, measurement.gain, measurement.widths_k, measurement.sky, noise.sigma_k
     sketch = measurement.terms.sum(axis=0), shapes_k, noise.steps, np.array(noise.correlation)
     key = hashlib.sha256(b"".join(array.astype("f4").tobytes() for array in (*own, *sketch))).digest()
-    found = _KEPT[key] = _KEPT.pop(key, None) or Covariances(replace(measurement, noise=noise), shapes_k)
+    found = _KEPT.pop(key) if key in _KEPT else Covariances(replace(measurement, noise=noise), shapes_k)
+    _KEPT[key] = found
     while sum(one.cross.nbytes + one.features.nbytes for one in _KEPT.values()) > _KEPT_BYTES:
         del _KEPT[next(iter(_KEPT))]
     return found

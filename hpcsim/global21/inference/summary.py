@@ -150,7 +150,7 @@ def _cautions(fits: Mapping[str, Fit], best: np.ndarray, rows: Sequence[Mapping[
         f"The detection rests on the prior on the flaws. There is none under: {doubting}.": (
             is_detected and doubting
         ),
-        f"The best fit lies on the edge of the job's range of {', '.join(at_edge)}.": len(at_edge),
+        f"The plain best fit lies on the edge of the job's range of {', '.join(at_edge)}.": len(at_edge),
         f"The job's range cuts off the posterior of {', '.join(pressed)}.": is_detected and len(pressed),
         _UNCONVERGED: not fit.converged,
     }

@@ -163,7 +163,7 @@ class Analyst:
             measurements = [one.measured() for one in given.values()]
             shares = np.concatenate([one.setup.stacked(one.days)[2] for one in given.values()])
             fits = {
-                name: self.fit(measurements, rng, prior=name, effort=EFFORT if name == DEFAULT else 1)
+                name: self.fit(measurements, rng, prior=name, effort=EFFORT if name == DEFAULT else 2)
                 for name in PRIORS
             }
             if others:

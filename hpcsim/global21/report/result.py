@@ -67,7 +67,8 @@ def _verdict(result: xr.Dataset) -> tuple[str, list[Section], dict[str, Any]]:
         "ripple_probability",
     )
     depth = {name: float(result[f"depth_{name}"]) for name in LIMITS}
-    numbers = {name: result[name].item() for name in names} | {"upper95": depth["upper95"], "depth": depth}
+    numbers: dict[str, Any] = {name: result[name].item() for name in names}
+    numbers |= {"upper95": depth["upper95"], "depth": depth}
     numbers |= {"models": models.to_dict("records"), "stability": subsets.to_dict("records")}
     measurements = _rows(result, "measurement")
     numbers |= {"measurements": measurements.to_dict("records"), "p_value": float(measurements.p_value.min())}
@@ -107,7 +108,8 @@ def _verdict(result: xr.Dataset) -> tuple[str, list[Section], dict[str, Any]]:
         about = "The depth is {median:.3f} K, with 95% in {lo95:.3f} to {hi95:.3f}."
     elif numbers["excluded"]:
         about = "The data exclude the signals in the job's ranges."
-    evidence = "ln B is {ln_bayes:.1f}, and at least {ln_bayes_flexible:.1f} under any prior tried"
+    low, high = models.ln_bayes.agg(["min", "max"])
+    evidence = f"ln B is {numbers['ln_bayes']:.1f}, and {low:.1f} to {high:.1f} over the priors on flaws"
     if both := numbers["agreement"]:
         evidence += f"; the measurements {'dis' * (not both['agree'])}agree, with p = {both['p_value']:.2g}"
     return f"Verdict: {{verdict}} ({evidence}). {about}".format(**numbers | depth), sections, numbers
