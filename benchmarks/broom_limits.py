@@ -14,14 +14,12 @@ import pandas as pd
 from known_noise import KnownNoise, cut_sky
 from peers import broom_ilc, broom_needlets
 
-from hpcsim.bmode import purity
-from hpcsim.bmode.harmonics import LMIN, per_mode, spectrum, to_complex
-from hpcsim.bmode.inference.likelihood.posterior import Priors
-from hpcsim.bmode.inference.robust import Finding
+from hpcsim.bmode.harmonics import per_mode, spectrum, to_complex
+from hpcsim.bmode.inference.estimate import Estimate
 from hpcsim.bmode.needlets import default_peaks
-from hpcsim.bmode.report.scores import Estimate, score, score_bands, score_fits
+from hpcsim.bmode.report.scores import EstimatedCl, score, score_bands, score_fits
+from hpcsim.bmode.sky import purity
 from hpcsim.bmode.sky.footprint import NSIDE, latitude_cut
-from hpcsim.bmode.theory import Theory
 from hpcsim.bmode.transforms import transform
 from hpcsim.studies import existing_run
 
@@ -32,8 +30,8 @@ SHOWN += ["bias_sigma", "coverage68", "lensing_median", "lensing_coverage95"]
 
 def scores(read, truth, r):
     cl, sigma, bands = read("cl"), read("cl_sigma"), truth @ observatory.scales.band_averages.T
-    found = score(Estimate(cl, (cl - sigma, cl + sigma)), truth, np.zeros(1))
-    return found | score_bands(read("bandpowers"), read("bandpower_sigma"), bands) | score_fits(read, r, 1.0)
+    found = score(EstimatedCl(cl, (cl - sigma, cl + sigma)), truth, np.zeros(1))
+    return found | score_bands(read, bands) | score_fits(read, r, 1.0)
 
 
 def cleaned_by_broom(skies, rows, view):
@@ -55,7 +53,7 @@ def band_limited_cut(fraction):
     return cut
 
 
-def through_the_likelihood(alm, fraction):
+def through_the_likelihood(alm, fraction, r):
     coverage = band_limited_cut(fraction) if fraction < 1 else observatory.coverage
     pure = coverage.pure(alm)
     noise = spectrum(alm[:, 1]).mean(axis=0)
@@ -64,11 +62,12 @@ def through_the_likelihood(alm, fraction):
             spectrum(pure[:, 1])[:, coverage.scales.high].mean()
             / (coverage.coupling @ noise)[coverage.scales.high].mean()
         )
-    estimator, none = (
-        KnownNoise(coverage, noise, NOISE_ERROR),
-        dict.fromkeys(["pattern", "weights", "checks"]),
-    )
-    rows = [Finding(b=b, sky=estimator(b), priors=priors, angle_deg=0, **none).summary() for b in pure[:, 0]]
+    estimator = KnownNoise(coverage, noise, NOISE_ERROR)
+    rows = [
+        one.summary(priors.theory.spectrum(r))
+        | {"cl": one.spectrum.cl, "cl_sigma": one.spectrum.sigma, "refused": 0}
+        for one in (Estimate(b, estimator(b), None, {}, priors) for b in pure[:, 0])
+    ]
     return lambda name: np.array([row[name] for row in rows])
 
 
@@ -86,10 +85,7 @@ if __name__ == "__main__":
     clean = broom_ilc(
         observatory.instrument.frequency_ghz, nside, lmax, **broom_needlets(default_peaks(lmax), options.bias)
     )
-    slope = skies.read("tau_slope")[LMIN:]
-    priors = Priors(
-        theory=Theory(skies.read("theory")), tau_slope=slope, lensing=1, **run.job.priors.model_dump()
-    )
+    priors = skies.priors()
     table, names = {}, run.scored.groups["evaluation"].tables[0].variables
     stored = {key: run.scored.read("evaluation", key) for key in names}
     for name in options.foregrounds or skies.set.foregrounds:
@@ -105,6 +101,6 @@ if __name__ == "__main__":
             )
             for fraction in options.sky_fraction:
                 table[name, r, f"BROOM, {fraction:.0%}"] = scores(
-                    through_the_likelihood(alm, fraction), truth, r
+                    through_the_likelihood(alm, fraction, r), truth, r
                 )
     print(pd.DataFrame(table).T[SHOWN].to_string(float_format="{:.3g}".format))

@@ -19,14 +19,14 @@ import numpy as np
 from ground_sky import HITS
 from outside_sky import camb_spectra
 
-from hpcsim.bmode import purity
 from hpcsim.bmode.emission import cmb_spectrum, dust_spectrum, synchrotron_spectrum
 from hpcsim.bmode.inference.spectra.pairs import PairSpectra
+from hpcsim.bmode.instrument.windows import pixel_window
 from hpcsim.bmode.io import windowing
 from hpcsim.bmode.io.observations import read_arrays
+from hpcsim.bmode.sky import purity
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.transforms import rings
-from hpcsim.bmode.windows import pixel_window
 from hpcsim.studies import new_run
 
 

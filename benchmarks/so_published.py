@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from hpcsim.bmode.cross import CrossSpectra, as_pairs, bands_of, knox_covariance
 from hpcsim.bmode.inference.likelihood.cross import fit_spectra
 from hpcsim.bmode.inference.likelihood.peak import Templates
 from hpcsim.bmode.instrument import mission
 from hpcsim.bmode.io.spectra.cosmomc import read_camb_bb
+from hpcsim.bmode.sky.cross import CrossSpectra, as_pairs, bands_of, knox_covariance
 
 FOLDER = Path(os.environ["HPCSIM_TEST_DATA"], "so_published")
 GOAL = replace(mission("so-sat"), depth_uk_arcmin=np.array([35.3, 21.2, 2.6, 3.3, 6.3, 16.3]))

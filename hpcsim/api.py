@@ -62,7 +62,7 @@ def _paths(files: Iterable[Place]) -> list[Path]:
 
 
 def load_job(job: Place | Mapping[str, Any], changes: Changes = ()) -> Job:
-    """A checked job, from a ready job's name, a TOML file, or a dict such as `{"study": "bmode", "seed": 2}`.
+    """A checked job, from a ready job's name, a TOML or B-mode model file, or a dict such as `{"study": "bmode"}`.
 
     `changes` is a dict by dotted key, such as `{"sky.lmax": 32}`, in which a dict as a value replaces its whole
     section. Any parts that the job names are imported.
@@ -170,9 +170,9 @@ def export(
 class TrainedModel:
     """A network with all that applying it needs. Its results draw themselves, as `result.hpcsim`."""
 
-    def __init__(self, model: Model, estimator: Estimator, folder: Path = Path("RUN")) -> None:
+    def __init__(self, model: Model, estimator: Estimator, source: Path) -> None:
         self.study, self.name, self.origin, self._estimator = model.study, model.name, model.origin, estimator
-        self.tests, self._folder = model.tests, folder
+        self.tests, self._source = model.tests, source  # its run or its file
 
     def _signed(self, measure: Callable[[], xr.Dataset]) -> xr.Dataset:
         import hpcsim.results  # noqa: F401 (it registers the accessor)
@@ -180,9 +180,14 @@ class TrainedModel:
         try:
             result = measure()
         except RetrainError as error:
-            job, out = f"{self._folder}/job.toml", f"{self._folder}-2"
+            source, changes = self._source, ["--set", error.change] * bool(error.change)
+            job, out = f"{source}/job.toml", f"{source}-2"
+            if source.is_file():  # which holds its experiment, but not the files that made it
+                job, out = (
+                    ("RUN/job.toml", "RUN-2") if changes else (str(source), f"{source.with_suffix('')}-run")
+                )
             raise UserError(
-                f"{error}: {shlex.join(['hpcsim', 'run', job, '--out', out, '--set', error.change])}"
+                f"{error}: {shlex.join(['hpcsim', 'run', job, '--out', out, *changes])}"
             ) from None
         stated = [f"The model's own tests: {self.tests.summary}"]
         return result.assign_attrs(
@@ -216,7 +221,9 @@ class TrainedModel:
 def open_model(path: Place, *, code: Code = ()) -> TrainedModel:
     """A file from a run's folder `models`, wherever it lies now."""
     model = read_lone_model(_path(path))
-    return TrainedModel(model, study_type(model.study, path).estimator(model, named_sources(code)))
+    return TrainedModel(
+        model, study_type(model.study, path).estimator(model, named_sources(code)), _path(path)
+    )
 
 
 class FinishedRun:

@@ -12,6 +12,7 @@ from hpcsim.engine.parts import named_sources
 from hpcsim.engine.runs import provenance
 from hpcsim.engine.runs.run import Run
 from hpcsim.engine.study import Study
+from hpcsim.engine.training.model import read_lone_model
 
 ENTRY_POINTS = "hpcsim.studies"  # under which an installed package offers a study of its own
 FIT = "bmode-fit"  # stands for the study in a result of `fit`, which has no run
@@ -33,6 +34,10 @@ def study_type(name: object, source: object) -> type[Study]:
 
 
 def checked_job(job: str | Path | Mapping[str, Any], changes: Changes = (), **context: Any) -> Job:
+    if isinstance(job, str | Path) and (path := Path(job)).suffix == ".safetensors":
+        model = read_lone_model(path)
+        own = study_type(model.study, path).job_changes(model, path)
+        job = read_job({"study": model.study}, own).values
     document = read_job(job, changes)
     return check(study_type(document.values.get("study"), document.path.name).job_type, document, **context)
 

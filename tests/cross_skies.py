@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hpcsim.bmode.cross import CrossSpectra, as_pairs, knox_covariance, padded
 from hpcsim.bmode.inference.likelihood.peak import Templates
+from hpcsim.bmode.sky.cross import CrossSpectra, as_pairs, knox_covariance, padded
 
 GHZ = np.array([27, 39, 93, 145, 225, 280.0])
 ELL = np.arange(2, 301)

@@ -18,8 +18,8 @@ Finding = tuple[str, str, str]  # verdict, part, detail or fix
 
 _JOIN = "from hpcsim.engine import mpi; mpi.join(2)"
 _SUM = (
-    f"{_JOIN}; import torch; from hpcsim.engine.horovod import Team; "
-    "team = Team(2); x = torch.ones(1); team.sum(x, 'x'); assert x.item() == 2; team.close()"
+    f"{_JOIN}; import torch; from hpcsim.engine.horovod import Communicator; "
+    "ranks = Communicator(2); x = torch.ones(1); ranks.sum(x, 'x'); assert x.item() == 2; ranks.close()"
 )
 _GPU = "import torch; assert torch.ones(2, device='cuda').sum().item() == 2"
 

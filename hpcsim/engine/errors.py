@@ -12,9 +12,9 @@ class MissingInputError(UserError):
 
 
 class RetrainError(UserError):
-    """The data need a run with another setting, given as `--set` takes it. Whoever knows the job adds the command."""
+    """The data need a new run, with any `change` as `--set` takes it. Whoever knows the job adds the command."""
 
-    def __init__(self, message: str, change: str) -> None:
+    def __init__(self, message: str, change: str = "") -> None:
         super().__init__(message)
         self.change = change
 

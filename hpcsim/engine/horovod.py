@@ -101,8 +101,8 @@ def _keep_to_one_core(local_rank: int, local_size: int) -> None:
             os.sched_setaffinity(thread.id, [cores[local_rank]])
 
 
-class Team:
-    """The ranks that train one network. MPI must be initialised; a team of one needs no Horovod."""
+class Communicator:
+    """The ranks that train one network. MPI must be initialised; a communicator of one needs no Horovod."""
 
     def __init__(self, size: int) -> None:
         self.size, self.rank, self.local_rank = size, 0, 0

@@ -36,21 +36,24 @@ def _train(run: Run, size: int) -> None:
     world = mpi.join(size)
     import torch
 
-    from hpcsim.engine.horovod import Team
+    from hpcsim.engine.horovod import Communicator
     from hpcsim.engine.training.trainer import Trainer
 
-    names, team = world.bcast(run.untrained() if world.rank == 0 else None), Team(size)
+    names, communicator = world.bcast(run.untrained() if world.rank == 0 else None), Communicator(size)
     torch.set_flush_denormal(True)
     for name in names:
         torch.manual_seed(run.job.seed % 2**63)
         trainer = Trainer(
-            run.study.lesson(name, run.reduced), team, device.current() or "cpu", run.model_records(name)
+            run.study.lesson(name, run.reduced),
+            communicator,
+            device.current() or "cpu",
+            run.model_records(name),
         )
         model = trainer.finish(name)
-        if team.rank == 0:
+        if communicator.rank == 0:
             run.store_model(name, model)
         trainer.tidy()
-    team.close()
+    communicator.close()
 
 
 def _reduce(run: Run, size: int) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
+from hpcsim.engine.errors import UserError
 from hpcsim.engine.training.model import Context, Model
 
 if TYPE_CHECKING:
@@ -128,6 +129,11 @@ class Study(Protocol):
     def as_stored(job: Any, record: Callable[[str], Mapping[str, Any]]) -> Any:
         """A stored job that means today what it meant to the release that wrote each `record("sims/train")`."""
         return job
+
+    @staticmethod
+    def job_changes(model: Model, path: Path) -> Mapping[str, Any]:
+        """The settings, by dotted key, of a job that trains this model again from its file alone."""
+        raise UserError(f"{path} is a model, and no job. Give its run's job.toml.")
 
     def check_files(self) -> None:
         """Try the job's files and parts, so that a bad one is refused before any work is discarded."""

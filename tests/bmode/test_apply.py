@@ -238,7 +238,8 @@ def test_dust_that_decorrelates_gets_a_result_with_a_caution(run, data, echo):
     channels = np.column_stack([echo.frequency_ghz, echo.fwhm_arcmin, echo.depth_uk_arcmin])
     sky = OutsideSky(channels, ["d6", "s1", "a2"], 0, nside=64, pixwin=data / "pixwin", lmax=64)
     found = applied(run, sky.draw(np.random.default_rng(0))[0])
-    assert not found.detected and "rougher than any in training" in about_the_sky(found)[0]
+    assert abs(found.r_unbounded) < 2 * found.r_unbounded_sigma and found.r_upper95 < 0.01
+    assert "rougher than any in training" in about_the_sky(found)[0]
 
 
 def test_every_caution_and_assumption_reaches_each_output(hpcsim, tiny, tmp_path):

@@ -8,10 +8,10 @@ import pytest
 from cross_skies import MODES, TEMPLATES, WINDOWS, draw, noise, signal, spectra
 from scipy.linalg import block_diag
 
-from hpcsim.bmode.cross import as_pairs, knox_covariance
 from hpcsim.bmode.inference.likelihood.cross import FitOptions, fit_spectra
 from hpcsim.bmode.inference.likelihood.foregrounds import PowerLaw, Prior
 from hpcsim.bmode.inference.likelihood.residuals import HamimecheLewis, Whitener
+from hpcsim.bmode.sky.cross import as_pairs, knox_covariance
 
 
 def test_the_covariance_is_the_scatter_of_spectra_across_splits():

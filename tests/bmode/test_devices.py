@@ -7,8 +7,8 @@ import torch
 from hpcsim.bmode.galaxy import paint_galaxies
 from hpcsim.bmode.harmonics import count_modes
 from hpcsim.bmode.ilc import covariance, ilc_weights, moment_spectra, pixel_ilc
+from hpcsim.bmode.inference.cleaning.loss import Loss
 from hpcsim.bmode.inference.cleaning.separation import Separator
-from hpcsim.bmode.inference.robust import learner
 from hpcsim.bmode.sky.observatory import Observatory
 from hpcsim.bmode.transforms import transform
 from hpcsim.engine import device
@@ -45,7 +45,7 @@ def test_galaxies_transforms_and_the_ilc_stay_on_their_device(echo):
 
 def test_the_blind_network_and_its_gradient_stay_on_their_device(echo):
     observatory = Observatory(instrument=echo, nside=8, lmin=None, lmax=20, beam_fwhm_deg=9.0)
-    axes, network = Separator.axes(observatory), learner(observatory, 16, 1.0).to("meta")
-    arrays = [torch.empty(2, *own.values(), device="meta") for own in (axes["rest"], *axes.values())]
+    axes, network = Separator.axes(observatory), Loss(observatory, 16, lensing=1).to("meta")
+    arrays = [torch.empty(2, 2, *own.values(), device="meta") for own in (axes["ilc_alm"], *axes.values())]
     gradients = torch.autograd.grad(network(*arrays).sum(), list(network.parameters()))
     assert {part.device.type for part in gradients} == {"meta"}

@@ -1,5 +1,7 @@
 """The spectrum and the likelihood of a cleaned sky whose error model is exactly right."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from outside_sky import camb_spectra
@@ -38,6 +40,8 @@ def cleaned(rng, cl, spread=1e-3, kept=MODES):
         high_scatter=np.diag(2 / (2 * ELL[LOW:] + 1)),
         high_spreads=np.full(3, spread),
         gain_rms=np.zeros(()),
+        residual=np.zeros((kept, kept)),
+        high_residual=np.zeros(46 - LOW),
     )
     return sky, spectrum(cmb)
 
@@ -57,7 +61,9 @@ def test_the_spectrum_is_unbiased_for_any_cmb_and_its_errors_are_its_scatter(the
     assert abs((estimates.mean(axis=0) - cl) / sigma).max() < 4 / np.sqrt(300)
     np.testing.assert_allclose(estimates.std(axis=0), sigma, rtol=0.25)
     assert 0.62 < np.mean(abs(estimates - truths) < [one.sigma for one in found]) < 0.75
-    assert np.mean([one.chi_square(cl) for one in found]) == pytest.approx(len(found[0].bandpowers), rel=0.15)
+    assert np.mean([one.chi_square(cl, one.band_covariance(cl)) for one in found]) == pytest.approx(
+        len(found[0].bandpowers), rel=0.15
+    )
 
 
 def test_the_likelihood_is_the_gaussian_with_its_levels_integrated_out(theory):
@@ -81,6 +87,41 @@ def test_the_likelihood_is_the_gaussian_with_its_levels_integrated_out(theory):
     np.testing.assert_allclose(
         np.diff([likelihood(cl) for cl in low_alone]), np.diff([*map(by_quadrature, grid)]), atol=0.1
     )
+
+
+def with_residual(rng, cl, level):
+    """The steep part is a residual, of `level` times what is predicted."""
+    sky = cleaned(rng, cl)[0]
+    cmb = per_mode(np.sqrt(cl[:LOW] + NOISE)) * rng.standard_normal(MODES)
+    low = cmb + np.sqrt(level * NOISE) * _SHAPES @ rng.standard_normal(30)
+    return replace(sky, low=low, uncertain=PARTS * [[[0]], [[1]]], residual=PARTS[0])
+
+
+@pytest.mark.parametrize("level", [0, 1, 3])
+def test_the_residuals_level_is_integrated_out_under_an_exponential_law(theory, level):
+    sky, roots = (
+        with_residual(np.random.default_rng(6), theory.spectrum(0.002), level),
+        np.linspace(0.01, 3, 60),
+    )
+
+    def by_quadrature(r):
+        rest = np.diag(per_mode(theory.spectrum(r)[:LOW])) + PARTS[1]
+        logs = [
+            stats.multivariate_normal.logpdf(1e3 * sky.low, cov=1e6 * (rest + z**2 * PARTS[0])) for z in roots
+        ]
+        return logsumexp(logs - roots**2 + np.log(roots))
+
+    grid = [0.0005, 0.002, 0.006]
+    found = [Likelihood(sky)(np.r_[theory.spectrum(r)[:LOW], theory.spectrum(0)[LOW:]]) for r in grid]
+    np.testing.assert_allclose(np.diff(found), np.diff([*map(by_quadrature, grid)]), atol=0.2)
+
+
+def test_a_sky_with_no_residual_is_less_than_one_error_low(theory):
+    rng, cl = np.random.default_rng(7), theory.spectrum(0)
+    found = [Spectrum(with_residual(rng, cl, 0), theory.spectrum(0.001)) for _ in range(100)]
+    mean = np.mean([one.bandpowers for one in found], axis=0) - found[0].band_windows @ cl
+    pulls = mean[:4] / np.sqrt(found[0].band_covariance(cl).diagonal()[:4])
+    assert pulls.min() > -1 and pulls.mean() < 0
 
 
 def test_posteriors_hold_the_truth_as_often_as_they_say(theory):

@@ -12,10 +12,10 @@ from outside_sky import write
 
 from hpcsim.bmode.harmonics import count_modes, from_complex, per_mode, to_complex
 from hpcsim.bmode.instrument import Instrument, mission
+from hpcsim.bmode.instrument.windows import pixel_window
 from hpcsim.bmode.io.observations import read_channels
-from hpcsim.bmode.scales import Scales
 from hpcsim.bmode.sky.coverage import WholeSky
-from hpcsim.bmode.windows import pixel_window
+from hpcsim.bmode.sky.scales import Scales
 from hpcsim.engine.errors import UserError
 
 THREE = mission("echo").select([0, 8, 13])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import ducc0
@@ -12,22 +13,25 @@ import sacc
 import torch
 from cobaya.model import get_model
 from cobaya.theory import Theory as CobayaTheory
+from response import responses
 from scipy.interpolate import CubicSpline
 from scipy.special import logsumexp
 
 from hpcsim.api import UserError, open_run
 from hpcsim.bmode.galaxy import galaxy_modes
-from hpcsim.bmode.grid import NODES, Grid
-from hpcsim.bmode.harmonics import Modes, count_modes, per_mode, spectrum, to_complex
+from hpcsim.bmode.harmonics import Modes, count_modes, lmax_of, per_mode, spectrum, to_complex
+from hpcsim.bmode.inference.cleaning.cleaner import with_known_noise
+from hpcsim.bmode.inference.cleaning.grid import NODES, Grid
 from hpcsim.bmode.inference.cleaning.neighbourhoods import inverse_cholesky
 from hpcsim.bmode.inference.cleaning.separation import Separator
-from hpcsim.bmode.inference.cleaning.weighted import WeightedSpectrum
+from hpcsim.bmode.inference.robust import Robust
+from hpcsim.bmode.inference.spectra.weighted import WeightedSpectrum
 from hpcsim.bmode.io.export import channel_files
-from hpcsim.bmode.pipeline.apply import Analyst
-from hpcsim.bmode.scales import Scales
+from hpcsim.bmode.pipeline.apply import MapEstimator
 from hpcsim.bmode.sky.coverage import WholeSky
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.sky.observatory import Observatory
+from hpcsim.bmode.sky.scales import Scales
 from hpcsim.bmode.sky.sets import VALIDATION
 from hpcsim.engine.files import shipped
 from hpcsim.engine.streams import stream
@@ -40,7 +44,7 @@ ELL, LENSING = np.arange(2, 48), 1.95e-6
 
 @pytest.fixture(scope="module")
 def analyst(quick):
-    return Analyst(read_model(quick / "models/robust.safetensors"))
+    return MapEstimator(read_model(quick / "models/robust.safetensors"))
 
 
 @pytest.fixture(scope="module")
@@ -49,20 +53,22 @@ def galaxy(echo):
 
 
 def gaussian(rng, cl, *shape):
-    return per_mode(np.sqrt(cl)) * rng.standard_normal((*shape, *np.shape(cl)[:-1], 2300))
+    return per_mode(np.sqrt(cl)) * rng.standard_normal(
+        (*shape, *np.shape(cl)[:-1], count_modes(np.shape(cl)[-1] + 1))
+    )
 
 
 def observed(rng, echo, galaxy, b, e, noise=1.0):
     """`b` and `e` are the CMB's harmonics (sky, mode), and `noise` a factor on the table's N_ell."""
     return Modes(
         *(
-            own + cmb[:, None] + gaussian(rng, noise * echo.noise_spectra(47), len(b))
+            own + cmb[:, None] + gaussian(rng, noise * echo.noise_spectra(lmax_of(b)), len(b))
             for own, cmb in zip(galaxy, (b, e), strict=True)
         )
     )
 
 
-def findings(analyst, sky):
+def estimates(analyst, sky):
     return list(analyst.robust(analyst.observatory.see(sky), analyst.priors()))
 
 
@@ -85,13 +91,13 @@ def test_many_small_matrices_are_whitened_as_lapack_would():
 
 
 def test_the_weighted_spectrum_is_unbiased_and_knows_its_scatter():
-    grid, cl = Grid(47), np.where(ELL < 9, 50, 1 + 4.0 * ((ELL > 19) & (ELL < 24)))
-    whole, b = WholeSky(Scales(2, 47)), gaussian(np.random.default_rng(0), cl, 400)
-    estimator = WeightedSpectrum(grid, whole.scales, whole.patterns(grid.theta, 96))
-    weights = torch.linspace(0.5, 1.5, NODES).expand(400, -1)
-    found, unit = estimator(estimator.filtered(torch.tensor(b).float()), weights, torch.ones(400, NODES))
-    assert abs((found.mean(0).numpy() - cl[11:]) / found.std(0).numpy()).max() < 4 / np.sqrt(400)
-    assert (found.var(0) / unit[0].diagonal())[15:].mean() == pytest.approx(1, rel=0.1)
+    cl, whole = np.where(ELL < 9, 50, 1 + 4.0 * ((ELL > 19) & (ELL < 24))), WholeSky(Scales(2, 47))
+    estimator, weights, found = WeightedSpectrum(whole), np.tile(np.linspace(0.5, 1.5, NODES), (20, 1)), []
+    for b in gaussian(np.random.default_rng(0), cl, 20, 20):
+        found += estimator(with_known_noise(whole, b, np.zeros((20, 46)), 0)._replace(weights=weights))
+    spectra = np.array([sky.high for sky in found])
+    assert abs((spectra.mean(axis=0) - cl[11:]) / spectra.std(axis=0)).max() < 4 / np.sqrt(400)
+    assert (spectra.var(axis=0) / found[0].high_scatter.diagonal())[15:].mean() == pytest.approx(1, rel=0.1)
 
 
 def test_undeclared_noise_and_angles_are_measured(echo, galaxy, theory):
@@ -103,10 +109,10 @@ def test_undeclared_noise_and_angles_are_measured(echo, galaxy, theory):
     observatory = Observatory(instrument=echo, nside=16, lmax=47, beam_fwhm_deg=9)
     separator = Separator(observatory, Calibration(angle_rms_deg=0.1, common_angle_rms_deg=0.5))
     separated, found = separator(observatory.see(Modes.combine(np.add, turned, noise)))
-    fitted = separated.noise * separated.redness[:, None] * separator.depth[:, None] ** 2
+    fitted = separated.noise * separated.noise_shape[:, None] * separator.depth[:, None] ** 2
     ratio = np.log(fitted / (factor * echo.noise_spectra(47))).mean(axis=0)[5:13]  # 95 to 275 GHz
     assert abs(ratio[:, 20:]).max() < 0.15 and abs(ratio[:, :4].mean()) < 0.2
-    assert found.angle_deg[:, 0].mean() == pytest.approx(1, abs=0.25)  # the prior of 0.5 pulls a little
+    assert found["angle_deg"][:, 0].mean() == pytest.approx(1, abs=0.25)  # the prior of 0.5 pulls a little
 
 
 @pytest.mark.parametrize("r", [0, 0.1])
@@ -118,14 +124,37 @@ def test_a_cmb_that_is_added_to_a_sky_is_added_to_the_cleaned_map(analyst, echo,
         gaussian(rng, theory.spectrum(r), 8),
     )
     before, after = (
-        np.array([found.b for found in findings(analyst, sky)])
+        np.array([found.b for found in estimates(analyst, sky)])
         for sky in (empty, Modes(empty.b + cmb[:, None], empty.e))
     )
     assert np.sum((after - before) * cmb) / np.sum(cmb**2) == pytest.approx(1, abs=0.015)
     assert spectrum(after - before - cmb)[:, 11:].mean() < 0.02 * spectrum(cmb)[:, 11:].mean()
     low = np.where(per_mode(ELL) <= 12, 30 * cmb, 0)
-    changed = np.array([found.b for found in findings(analyst, Modes(empty.b + low[:, None], empty.e))])
+    changed = np.array([found.b for found in estimates(analyst, Modes(empty.b + low[:, None], empty.e))])
     assert np.std(changed - before - low) < 0.01 * np.std(low)
+
+
+@pytest.mark.parametrize(("survey", "count"), [("whole", 60), ("GAL070", 60), ("highres", 10)])
+def test_an_added_cmb_shows_in_every_band_within_a_percent(survey, count, quick, analyst, data, tmp_path):
+    """The response follows from what the network may read, so the same weights serve for every survey."""
+    mask = {"mask": {"file": data / "masks/planck_gal_binary_nside64.fits", "column": "GAL070"}}
+    job = {"whole": ("bmode-quick", {}), "GAL070": ("bmode-quick", mask), "highres": ("bmode-highres", {})}[
+        survey
+    ]
+    study = new_run(job[0], tmp_path, job[1]).study
+    observatory, theory = study.observatory, study.assembly.theory
+    robust = Robust(observatory, read_model(quick / "models/robust.safetensors"), Calibration())
+    rng, instrument, reach = np.random.default_rng(6), observatory.instrument, observatory.reach
+    galaxy = next(galaxy_modes([stream(0, "synthetic", "galaxy", 1)], instrument, reach))
+
+    def batch():
+        b, e = (gaussian(rng, cl, 10) for cl in (theory.spectrum(0.01), theory.e_spectrum(0.01)))
+        return observatory.coverage.pure(b), observatory.see(observed(rng, instrument, galaxy, b, e))
+
+    priors = replace(analyst.priors(), theory=theory.up_to(observatory.lmax))
+    mean, error = responses(robust, observatory.coverage, priors, (batch() for _ in range(count // 10)))
+    assert (abs(mean - 1) < 0.01 + 2 * error).all() and np.median(error) < 0.005
+    assert np.average(mean, weights=(error + 1e-4) ** -2) == pytest.approx(1, abs=0.005)
 
 
 @pytest.mark.parametrize("case", ["no CMB", "bump", "hole", "lensing 0.3", "red noise", "angles and gains"])
@@ -139,12 +168,13 @@ def test_the_answer_comes_from_the_data(analyst, echo, galaxy, theory, case):
     sky = observed(rng, echo, galaxy, b, e, 1 + (25 / ELL) ** 2 * (case == "red noise"))
     if case == "angles and gains":
         sky = Calibration(gain_rms=0.005, angle_rms_deg=0.1, common_angle_deg=0.5).apply(rng, echo, sky)
-    found = findings(analyst, sky)
+    found = estimates(analyst, sky)
     bands, sigma = (
-        np.mean([one.summary()[name] for one in found], axis=0) for name in ("bandpowers", "bandpower_sigma")
+        np.mean([one.summary(one.theory)[name] for one in found], axis=0)
+        for name in ("bandpowers", "bandpower_sigma")
     )
     assert np.mean(abs(bands - found[0].spectrum.band_windows @ spectrum(b).mean(axis=0)) / sigma) < 0.7
-    assert not any(analyst.robust.range.is_refused(np.array([one.checks for one in found])))
+    assert not any(map(analyst.robust.is_refused, found))
     if case == "bump":
         assert (
             bands[3] > 6 * LENSING
@@ -159,7 +189,7 @@ def test_the_answer_comes_from_the_data(analyst, echo, galaxy, theory, case):
 def test_the_error_map_is_the_cleaned_maps_error(analyst, echo, galaxy, theory):
     rng, observatory = np.random.default_rng(4), analyst.observatory
     b, window = gaussian(rng, theory.spectrum(0), 10), observatory.window
-    found = findings(analyst, observed(rng, echo, galaxy, b, gaussian(rng, theory.e_spectrum(0), 10)))
+    found = estimates(analyst, observed(rng, echo, galaxy, b, gaussian(rng, theory.e_spectrum(0), 10)))
     cleaned, stated = np.swapaxes([analyst.robust.maps(one, window) for one in found], 0, 1)
     errors = cleaned - observatory.sphere.synthesize(b * per_mode(window[2:]))
     plane = abs(hp.pix2vec(16, np.arange(3072))[2]) < 0.2
@@ -183,7 +213,7 @@ def test_apply_finds_what_the_run_scored(quick, result):
         np.testing.assert_allclose(list(found[name].values()), stored[name], rtol=0.01)
 
 
-def test_sacc_reads_the_band_powers(result):
+def test_sacc_reads_the_band_powers(result, theory):
     data, bands = sacc.Sacc.load_fits(str(result[0] / "bandpowers.sacc")), result[1]["bandpowers"]
     ell, cl, covariance, rows = data.get_ell_cl("cl_bb", "cmb", "cmb", return_cov=True, return_ind=True)
     windows = data.get_bandpower_windows(rows)
@@ -191,6 +221,25 @@ def test_sacc_reads_the_band_powers(result):
     np.testing.assert_allclose(
         [ell, cl, covariance.diagonal() ** 0.5], [bands[key] for key in ("ell", "cl", "sigma")]
     )
+    assert json.loads(data.metadata["assumptions"]) == result[1]["assumptions"]
+    noise, fiducial = (np.array(data.get_tag(name)) for name in ("noise", "fiducial"))
+    knox = (noise + fiducial) * np.sqrt(2 / np.diff(np.square([*bands["ell_min"], 48])))
+    assert (knox < 1.1 * np.array(bands["sigma"])).all() and (noise > 0).all()
+    fitted = theory.spectrum(result[1]["r"]["median"], lensing=result[1]["lensing"]["median"])
+    np.testing.assert_allclose(fiducial, fitted @ windows.weight, rtol=1e-3)
+
+
+def test_a_gaussian_fit_to_the_band_powers_is_unbiased(analyst, echo, galaxy, theory):
+    """With a covariance that follows the band powers it is a fifth low. The true covariance's fit takes out chance."""
+    rng, truth = np.random.default_rng(7), theory.spectrum(0.01)
+    sky = observed(rng, echo, galaxy, gaussian(rng, truth, 60), gaussian(rng, theory.e_spectrum(0.01), 60))
+    shapes, found = np.array([theory.spectrum(0.01, lensing=0), theory.spectrum(0)]), []
+    for one in estimates(analyst, sky):
+        design = one.spectrum.band_windows @ shapes.T
+        for covariance in (one.band_covariance, one.spectrum.band_covariance(truth)):
+            weights = np.linalg.solve(covariance, design).T
+            found.append(np.linalg.solve(weights @ design, weights @ one.spectrum.bandpowers)[0])
+    assert np.mean(found[::2]) == pytest.approx(np.mean(found[1::2]), abs=0.05)
 
 
 def test_cobaya_gives_the_same_posterior(analyst, result):

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcsim.bmode.harmonics import count_modes, cross_spectra, from_complex, spectrum, to_complex
+from hpcsim.bmode.instrument.windows import gaussian_beam, pixel_window
 from hpcsim.bmode.transforms import b_modes, rough_transform, stokes_maps, transform
-from hpcsim.bmode.windows import gaussian_beam, pixel_window
 
 GRIDS = [(8, 23), (16, 47), (16, 30), (32, 80), (64, 128)]
 

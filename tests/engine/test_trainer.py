@@ -32,7 +32,7 @@ def trainer(tmp_path_factory):
                 **{"learning_rate": 0.01, "batch_size": 64, "max_epochs": 50, "seed": 0} | schedule
             ),
         )
-        return Trainer(lesson, horovod.Team(1), device, folder or tmp_path_factory.mktemp("training"))
+        return Trainer(lesson, horovod.Communicator(1), device, folder or tmp_path_factory.mktemp("training"))
 
     return make
 

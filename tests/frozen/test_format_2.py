@@ -1,6 +1,9 @@
 """Runs of format 2, and the values that they gave then. freeze.py made them."""
 
 import io
+import shlex
+import shutil
+from contextlib import nullcontext
 
 import healpy as hp
 import numpy as np
@@ -11,7 +14,6 @@ from kills import checksums
 from hpcsim import api
 from hpcsim.bmode.inference.likelihood.cleaned import Likelihood
 from hpcsim.bmode.inference.spectra.cleaned import CleanedSky
-from hpcsim.engine.arrays import load_arrays
 from hpcsim.engine.training.model import read_lone_model
 from hpcsim.studies import existing_run
 
@@ -57,7 +59,7 @@ def test_a_run_opens_whole_without_a_write_and_verify_changes_no_value(thawed, n
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BMODE)
-def test_a_run_exports_its_maps_and_finds_in_them_what_it_found(thawed, tmp_path, name):
+def test_a_run_exports_its_maps_and_its_model_opens_but_is_not_applied(thawed, tmp_path, name):
     folder, expected = thawed(name, 2)
     files = api.export(folder, tmp_path / "maps", 1)
     assert {file.name for file in files} == set(expected["export"])
@@ -65,15 +67,45 @@ def test_a_run_exports_its_maps_and_finds_in_them_what_it_found(thawed, tmp_path
         both = hp.read_map(file, (1, 2))
         assert_close(both[:, :: both.shape[1] // 5], expected["export"][file.name], 1e-4)
     for applied in (api.open_run(folder), api.open_model(folder / "models/robust.safetensors")):
-        found, stored = applied.apply_files(files), expected["apply"]
-        assert_close(found.cl, stored["cl"], 1e-2)
-        assert float(found.r_median) == pytest.approx(stored["r"]["median"], rel=0.02)
+        with pytest.raises(api.UserError, match=r"earlier method.*: hpcsim run "):
+            applied.apply_files(files)
+
+
+def retrained(hpcsim, source, files):
+    """By the command that `apply` names."""
+    refusal = hpcsim("apply", source, *files, "--out", source.parent / "none", check=False).stderr
+    command = shlex.split(refusal.partition(": hpcsim ")[2])
+    hpcsim(*command, "--ranks", 1, *["--set", "evaluation.realizations=10"] * source.is_file())
+    return api.open_run(command[command.index("--out") + 1])
+
+
+@pytest.mark.slow
+def test_a_run_is_trained_again_and_keeps_its_simulations(hpcsim, thawed, tmp_path):
+    folder, expected = thawed("bmode-seeds", 2)
+    files, work = api.export(folder, tmp_path / "maps", 1), chunks(folder)
+    found = retrained(hpcsim, folder, files).apply_files(files)
+    assert_close(found.cl_ilc, expected["apply"]["cl_ilc"], 1e-3)
+    kept = {name: digest for name, digest in work.items() if "/robust/" not in name and "scored" not in name}
+    assert kept.items() <= chunks(folder).items()
+
+
+@pytest.mark.slow
+def test_a_model_file_alone_is_trained_again_for_its_footprint_and_hits(hpcsim, thawed, tmp_path):
+    folder, expected = thawed("bmode-cut", 2)
+    files, old = api.export(folder, tmp_path / "maps", 1), api.open_run(folder).reduced().load()
+    model = (folder / "models/robust.safetensors").move(tmp_path / "shared.safetensors")
+    shutil.rmtree(folder)
+    run = retrained(hpcsim, model, files)
+    assert_close(run.reduced().cl_ilc, old.cl_ilc, 1e-3)
+    assert_close(run.apply_files(files).cl_ilc, expected["apply"]["cl_ilc"], 1e-3)
+    with pytest.raises(api.UserError, match="experiment stands for"):
+        api.load_job(model, {"mask.sky_fraction": 0.5})
 
 
 @pytest.mark.parametrize("name", BMODE)
 def test_a_likelihood_file_gives_its_values(thawed, name):
     folder, expected = thawed(name, 2)
-    sky = CleanedSky(**load_arrays(folder / "result/likelihood.safetensors")[0])
+    sky = CleanedSky.read(folder / "result/likelihood.safetensors")
     for cl, value in expected["likelihood"]:
         assert Likelihood(sky)(np.full(sky.scales.lmax - 1, cl)) == pytest.approx(value, rel=1e-6)
 
@@ -86,7 +118,9 @@ def test_the_simulations_and_their_reduction_can_be_made_again(thawed, name):
     run, work = existing_run(folder), chunks(folder)
     for store in (run.sims, run.reduced):
         for chunk in store.chunks():
-            store.make(chunk)  # which compares with what is stored, and keeps that
+            is_retired = name in BMODE and chunk[0] == "robust"
+            with pytest.raises(api.UserError, match="method which is gone") if is_retired else nullcontext():
+                store.make(chunk)  # which compares with what is stored, and keeps that
     assert chunks(folder) == work
 
 
@@ -94,11 +128,14 @@ def test_the_simulations_and_their_reduction_can_be_made_again(thawed, name):
 def test_a_stopped_run_finishes_as_it_would_have(thawed):
     folder, expected = thawed("bmode-stopped-training", 2)
     assert "killed" in api.status(folder)
-    run = api.run_job(folder / "job.toml", folder, ranks=1)
-    assert "robust: from epoch 0" not in (folder / "logs/train.log").read_text()
-    assert_has_its_arrays(folder, expected, ("sims", "reduced"))
+    with pytest.raises(api.UserError, match=r"affects reduced.zarr/robust, models/robust. Add --redo"):
+        api.run_job(folder / "job.toml", folder, ranks=1)
+    run = api.run_job(folder / "job.toml", folder, ranks=1, redo=True)
+    assert_has_its_arrays(folder, expected, ("sims",))
     old = pd.read_csv(io.StringIO(expected["metrics"]))
     old = old[old.estimator.str.contains("paper|ilc")]
     both = old.merge(run.metrics, "left", on=list(old.columns[:-1]))
     np.testing.assert_allclose(both.value_y, both.value_x, rtol=1e-3)
-    assert_close(run.apply_files(run.export(folder.parent / "maps", 1)).cl, expected["apply"]["cl"], 0.02)
+    assert_close(
+        run.apply_files(run.export(folder.parent / "maps", 1)).cl_ilc, expected["apply"]["cl_ilc"], 1e-3
+    )

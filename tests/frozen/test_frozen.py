@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import healpy as hp
 import numpy as np
@@ -108,7 +109,9 @@ def test_every_chunk_of_a_stored_run_can_be_made_again(thawed, name):
     run = existing_run(folder)
     for store in (run.sims, run.reduced):
         for chunk in store.chunks():
-            store.make(chunk)  # which compares with what is stored, and keeps that
+            is_retired = name == "bmode-mask" and store is run.reduced
+            with pytest.raises(UserError, match="method which is gone") if is_retired else nullcontext():
+                store.make(chunk)  # which compares with what is stored, and keeps that
     assert_has_its_arrays(open_run(folder), expected, 1e-12)
 
 

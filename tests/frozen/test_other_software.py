@@ -81,9 +81,16 @@ def test_another_runs_model_is_refused(thawed, tmp_path, other, sealed):
     for work in (
         lambda: api.verify(folder),
         lambda: api.apply(folder, ["map.fits"], tmp_path / "result"),
-        lambda: api.run_stages(folder / "job.toml", folder, ["report"]),
-        lambda: api.run_stages(folder / "job.toml", folder),
+        lambda: api.open_run(folder),
     ):
         with pytest.raises(api.UserError, match=r"robust\.safetensors is another run's model"):
             work()
     assert checksums(folder, ["models"]) == before
+
+
+def test_no_stage_takes_another_model_for_its_own(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "run")
+    shutil.copy(folder / "models/paper.safetensors", folder / "models/robust.safetensors")
+    for stages in (["report"], ["simulate", "reduce", "train", "report"]):
+        with pytest.raises(api.UserError, match=r"robust\.safetensors is another run's model"):
+            api.run_stages(folder / "job.toml", folder, stages)

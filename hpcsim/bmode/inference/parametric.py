@@ -1,5 +1,6 @@
 """The estimator `parametric`: from observed harmonics to the cross-spectra of all channels, and from those to r."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from hpcsim.bmode.harmonics import Modes
 from hpcsim.bmode.inference.checks.e_modes import EModes
 from hpcsim.bmode.inference.likelihood.cross import CrossFit, FitOptions, fit_spectra
-from hpcsim.bmode.inference.likelihood.peak import Templates
+from hpcsim.bmode.inference.likelihood.peak import Linearised, Templates
 from hpcsim.bmode.inference.spectra.pairs import Measured, PairSpectra
 from hpcsim.bmode.sky.coverage import CutSky
 from hpcsim.bmode.sky.effects import Calibration
@@ -61,3 +62,10 @@ class Parametric:
             return fit_spectra(spectra, self.templates, options, covariance=covariance)
         except np.linalg.LinAlgError:  # the search has run away to such a Galaxy
             return None
+
+    def r_sigma_at(self, r: float, measured: Measured, fit: CrossFit) -> float:
+        """The error that the fit would state if it had found this r."""
+        point, covariance = np.r_[r, fit.peak.point[1:]], partial(self.spectra.covariance, measured)
+        return replace(
+            fit, peak=Linearised(fit.peak.sky, point, fit.peak.departures, covariance)
+        ).r_unbounded[1]

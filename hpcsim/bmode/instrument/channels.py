@@ -9,7 +9,7 @@ import numpy as np
 from hpcsim.bmode.emission import JY_PER_SR_PER_UK_GHZ2, cmb_spectrum
 from hpcsim.bmode.harmonics import LMIN, multipoles
 from hpcsim.bmode.instrument.passbands import quadrature
-from hpcsim.bmode.windows import gaussian_beam
+from hpcsim.bmode.instrument.windows import gaussian_beam
 from hpcsim.engine.errors import UserError
 
 _TOP_HAT = np.polynomial.legendre.leggauss(5)
@@ -86,7 +86,7 @@ class Instrument:
                 beams[channel] = beam[: lmax + 1]
         return beams[:, LMIN:]
 
-    def redness(self, lmax: int) -> np.ndarray:
+    def noise_shape(self, lmax: int) -> np.ndarray:
         """The noise power over its white part, (channel, ell): 1 + (ell_knee / ell)^alpha_knee."""
         knee = self.ell_knee[:, None]
         return 1 + (knee > 0) * (knee / multipoles(lmax)) ** self.alpha_knee[:, None]
@@ -94,7 +94,7 @@ class Instrument:
     def noise_spectra(self, lmax: int) -> np.ndarray:
         """N_ell (channel, ell) in µK², with each channel's beam divided out."""
         depth = np.radians(self.depth_uk_arcmin / 60)
-        return (depth[:, None] / self.beams(lmax)) ** 2 * self.redness(lmax)
+        return (depth[:, None] / self.beams(lmax)) ** 2 * self.noise_shape(lmax)
 
     def band(self, channel: int) -> tuple[np.ndarray, np.ndarray]:
         """Frequencies, and weights that turn µK_RJ there into the channel's µK_CMB.

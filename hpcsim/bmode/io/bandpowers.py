@@ -1,8 +1,9 @@
 """Band powers as a SACC file."""
 
 import io
+import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ import numpy as np
 from astropy.io import fits
 from astropy.table import Table
 
-from hpcsim.bmode.cross import CrossSpectra, pairs
+from hpcsim.bmode.sky.cross import CrossSpectra, pairs
 
 if TYPE_CHECKING:
     import sacc
@@ -45,14 +46,30 @@ def _encode(data: sacc.Sacc) -> bytes:
     return content.getvalue()
 
 
-def encode_sacc(ell: np.ndarray, values: np.ndarray, covariance: np.ndarray, windows: np.ndarray) -> bytes:
-    """BB as C_ell in µK_CMB², of one tracer `cmb` with no beam. `windows` is (band, ell)."""
+def encode_sacc(
+    ell: np.ndarray,
+    values: np.ndarray,
+    covariance: np.ndarray,
+    windows: np.ndarray,
+    *,
+    tags: Mapping[str, np.ndarray] = {},
+    notes: Mapping[str, Sequence[str]] = {},
+) -> bytes:
+    """BB as C_ell in µK_CMB², of one tracer `cmb` with no beam. `windows` is (band, ell).
+
+    `tags` have a number for each band. Each list of `notes` is in the metadata, as JSON.
+    """
     import sacc
 
-    data = sacc.Sacc()
+    data, window = sacc.Sacc(), sacc.BandpowerWindow(ell, windows.T)
     data.add_tracer("Map", "cmb", ell=ell, beam=np.ones(len(ell)), **_MAP)
-    data.add_ell_cl("cl_bb", "cmb", "cmb", windows @ ell, values, window=sacc.BandpowerWindow(ell, windows.T))
+    for index, (centre, value) in enumerate(zip(windows @ ell, values, strict=True)):
+        more = {name: float(own[index]) for name, own in tags.items()}
+        data.add_data_point(
+            "cl_bb", ("cmb", "cmb"), value, ell=centre, window=window, window_ind=index, **more
+        )
     data.add_covariance(covariance)
+    data.metadata |= {name: json.dumps(list(lines)) for name, lines in notes.items()}
     return _encode(data)
 
 

@@ -12,15 +12,15 @@ from scipy.linalg import helmert
 
 from hpcsim.bmode.harmonics import LMIN, Modes, per_mode
 from hpcsim.bmode.instrument import Instrument
+from hpcsim.bmode.instrument.windows import pixel_window
 from hpcsim.bmode.io import windowing
 from hpcsim.bmode.io.fits import standard
 from hpcsim.bmode.io.gaps import gaps_in
 from hpcsim.bmode.io.headers import Conventions, Header, band_limit_of, read_header, resolve_unit
 from hpcsim.bmode.io.manifest import read_manifest
 from hpcsim.bmode.io.units import Unit
-from hpcsim.bmode.sky.coverage import Seen, WholeSky
+from hpcsim.bmode.sky.coverage import ObservedAlm, WholeSky
 from hpcsim.bmode.transforms import highest_multipole
-from hpcsim.bmode.windows import pixel_window
 from hpcsim.engine.errors import RetrainError, UserError
 
 MIN_NSIDE = 256  # below this, the E modes of a sharp-beam sky alias into B
@@ -120,7 +120,7 @@ class Observation:
         return self._splits[1]
 
     @cached_property
-    def seen(self) -> Seen:
+    def seen(self) -> ObservedAlm:
         """As a batch of one sky. Each null sets a split against the mean of those before it."""
         count = len(self.maps[0])
         fields = [
@@ -128,7 +128,7 @@ class Observation:
             self.pure,
             *[np.tensordot(helmert(count) / count**0.5, self.splits, 1)] * (count > 1),
         ]
-        return Seen(*(Modes(alm[None, ..., 1, :], alm[None, ..., 0, :]) for alm in fields))
+        return ObservedAlm(*(Modes(alm[None, ..., 1, :], alm[None, ..., 0, :]) for alm in fields))
 
     def _refusal(self, gaps: Mapping[object, str]) -> UserError:
         (source, cause), *others = gaps.items()

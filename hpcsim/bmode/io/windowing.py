@@ -8,10 +8,10 @@ import healpy as hp
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from hpcsim.bmode import purity
 from hpcsim.bmode.harmonics import count_modes, from_complex, per_mode, to_complex
 from hpcsim.bmode.io.holes import Holes
 from hpcsim.bmode.io.survey import in_frame, shrunk
+from hpcsim.bmode.sky import purity
 from hpcsim.bmode.sky.coverage import CutSky, WholeSky
 from hpcsim.bmode.sky.footprint import NSIDE, at_nside
 from hpcsim.bmode.transforms import e_and_b_modes, rings

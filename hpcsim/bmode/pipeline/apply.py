@@ -17,16 +17,15 @@ from hpcsim.bmode.inference.checks.splits import shared_splits
 from hpcsim.bmode.inference.likelihood.cross import CrossFit, FitOptions
 from hpcsim.bmode.inference.likelihood.posterior import Priors
 from hpcsim.bmode.inference.parametric import Parametric, why_not
-from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.io.frames import check_frames
 from hpcsim.bmode.io.observations import Observation, read_arrays, read_channels
 from hpcsim.bmode.pipeline.experiment import Errors
-from hpcsim.bmode.pipeline.robust import METHOD
-from hpcsim.bmode.pipeline.settings import Cosmology, PriorSettings
+from hpcsim.bmode.pipeline.settings import METHOD, PriorSettings
+from hpcsim.bmode.pipeline.shared_model import RETIRED, footprint_of, instrument_of
 from hpcsim.bmode.report.cross import beside_robust, with_cross_spectra
 from hpcsim.bmode.sky.coverage import CutSky
 from hpcsim.bmode.sky.observatory import Observatory
-from hpcsim.bmode.theory import Theory, compute_theory
+from hpcsim.bmode.theory import Theory
 from hpcsim.engine.errors import RetrainError, UserError
 from hpcsim.engine.job import Document, check
 from hpcsim.engine.streams import stream
@@ -39,26 +38,15 @@ if TYPE_CHECKING:
 _SAMPLES = 1000  # independent ones that are sought for the chain of parametric
 
 
-class Analyst:
+class MapEstimator:
     """Reads what `BModeStudy.context` wrote."""
 
     def __init__(self, model: Model) -> None:
         self._arrays, self._notes = model.context.arrays, model.context.notes
         self._model, self._settings = model, model.origin["settings"]
-        if model.name == "robust" and self._settings.get("method") != METHOD:
-            raise UserError(
-                "This model is of an earlier robust. hpcsim apply on its run says how to train it again."
-            )
-        footprint, curves = (
-            {
-                name.removeprefix(folder): array
-                for name, array in self._arrays.items()
-                if name.startswith(folder)
-            }
-            for folder in ("footprint/", "curves/")
-        )
+        footprint = footprint_of(model.context)
         self.observatory = Observatory(
-            instrument=Instrument.from_rows(self._notes["channels"], curves),
+            instrument=instrument_of(model.context),
             cut=partial(CutSky.from_arrays, footprint) if footprint else None,
             **self._notes["resolution"],
         )
@@ -67,7 +55,11 @@ class Analyst:
         self._parametric = Parametric(
             self.observatory, Theory(self._arrays["theory"]), self._errors.calibration
         )
-        self._e_mode_test = EModeTest(self._theory_e(), self.observatory.coverage, self._errors.calibration)
+
+    @cached_property
+    def _e_mode_test(self) -> EModeTest:
+        scalar = self._arrays["theory_e"][0, : self.observatory.lmax - 1]
+        return EModeTest(scalar, self.observatory.coverage, self._errors.calibration)
 
     @cached_property
     def robust(self) -> Robust:
@@ -88,7 +80,12 @@ class Analyst:
             **self._prior_settings(r_max).model_dump(),
         )
 
+    def _refuse_retired(self) -> None:
+        if self._model.name == "robust" and self._settings.get("method") != METHOD:
+            raise RetrainError(f"{RETIRED} Train today's for the same experiment")
+
     def apply_files(self, files: Sequence[Path], options: Mapping[str, Any]) -> xr.Dataset:
+        self._refuse_retired()
         if other := [name for name in options if name not in ("manifest", "r_max")]:
             raise UserError(
                 f"--{other[0].replace('_', '-')} does not apply to maps, which take --manifest and --r-max."
@@ -106,18 +103,11 @@ class Analyst:
     def apply(
         self, maps: Mapping[str | float, np.ndarray], *, r_max: float | None = None, **conventions: Any
     ) -> xr.Dataset:
+        self._refuse_retired()
         observatory, r_max = self.observatory, self._prior_settings(r_max).r_max
         return self._measure(
             read_arrays(maps, observatory.instrument, observatory.coverage, **conventions), r_max
         )
-
-    def _theory_e(self) -> np.ndarray:
-        """The scalar EE (ell). A model file of format 2 may hold only the cosmology."""
-        lmax = self.observatory.lmax
-        if "theory_e" in self._arrays:
-            return self._arrays["theory_e"][0, : lmax - 1]
-        cosmology = {name: self._settings[f"cosmology.{name}"] for name in Cosmology.model_fields}
-        return compute_theory(lmax, **cosmology).e_spectrum(0)
 
     def _shared(self, maps: Observation) -> str:
         if len(maps.splits) < 2 or not (found := shared_splits(maps.splits, self.observatory)):
@@ -128,17 +118,17 @@ class Analyst:
         )
 
     def _by_robust(self, maps: Observation, faults: list[str], r_max: float) -> xr.Dataset:
-        from hpcsim.bmode.inference.measurement import measure, range_fault
+        from hpcsim.bmode.report.summary import measure
 
-        (finding,) = self.robust(maps.seen, priors := self.priors(r_max))
-        _refuse([range_fault(finding, self.robust, maps.sources), *faults])
+        (estimate,) = self.robust(maps.seen, priors := self.priors(r_max))
+        _refuse([self.robust.range.fault(self.robust.checks(estimate), maps.sources), *faults])
         window = self._arrays["window"][: self.observatory.lmax + 1]
         about_r = (
             f"For r and lensing alone, the spectrum is lensing plus tensors, with r flat on 0 to {r_max:g} and "
             f"tau = {self._notes['tau']:g} ± {priors.tau_sigma:g}. r_fixed_lensing holds tau at its centre and the "
             f"lensing amplitude at {priors.lensing:g}."
         )
-        result = measure(finding, maps.seen, maps.sources, self.robust, self.observatory, window)
+        result = measure(estimate, maps.seen, maps.sources, self.robust, self.observatory, window)
         return result.assign_attrs(assumptions=[about_r])
 
     def _by_parametric(self, fit: CrossFit | None, e_modes: EModes) -> xr.Dataset:

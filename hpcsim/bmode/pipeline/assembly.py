@@ -3,7 +3,7 @@
 import importlib.metadata
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from hpcsim.bmode.harmonics import Modes, count_modes
 from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.instrument.tables import MIN_CHANNELS, unused_columns
 from hpcsim.bmode.pipeline.settings import BModeJob
-from hpcsim.bmode.pipeline.surveys import cut_sky, first_mask
+from hpcsim.bmode.pipeline.shared_model import context_of, instrument_of
+from hpcsim.bmode.pipeline.surveys import cut_sky
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.sky.foregrounds import PySMSky, RandomGalaxy
 from hpcsim.bmode.sky.noise import WhiteNoise
@@ -35,6 +36,8 @@ CONSTRAINED_FREQUENCIES = 8  # the CMB, five moments, and two to spare
 
 def _instrument(job: BModeJob) -> Instrument:
     settings = job.instrument
+    if job.experiment:
+        return instrument_of(context_of(job.experiment))
     if settings.stored:
         return Instrument.from_rows(settings.stored)
     table = settings.read()
@@ -97,7 +100,6 @@ class Assembly:
             lmin=sky.lmin,
             splits=job.noise.splits,
             cut=partial(cut_sky, job, instrument) if job.is_cut else None,
-            first_mask=cache(partial(first_mask, job)) if job.has_first_mask else None,
         )
         self._foregrounds: dict[str, Foreground] = {"random": RandomGalaxy(), "synthetic": RandomGalaxy()}
 
@@ -134,7 +136,7 @@ class Assembly:
     @property
     def needs_e(self) -> bool:
         """To make B."""
-        return bool(self.job.noise.hits) or any(
+        return bool(self.job.has_hits) or any(
             getattr(effect, "needs_e", True) for effect in self.effects.values()
         )
 
@@ -190,7 +192,7 @@ class Assembly:
             noise=self.noise,
             effects=self.effects,
             with_e=with_e,
-            uneven=uneven if self.job.noise.hits else None,
+            uneven=uneven if self.job.has_hits else None,
         )
 
     def try_parts(self, sets: list[SkySet]) -> None:
@@ -251,10 +253,14 @@ class Assembly:
     def assumptions(self) -> list[str]:
         """What the simulations take for granted."""
         job, simulation, unused = self.job, self.job.simulation, self.unused_columns
-        bands = "a top-hat band" if job.instrument.bandpass else "a single frequency, whatever its bandwidth"
+        bands = (
+            "a top-hat band"
+            if self.observatory.instrument.bandwidth_ghz.any()
+            else "a single frequency, whatever its bandwidth"
+        )
         noise = f"that of the part {simulation.noise}" if simulation.noise in job.parts else "as in the table"
         errors, curves = job.errors, self.observatory.instrument.curves
-        spread = "follows the hit map" if job.noise.hits else "is even over the sky"
+        spread = "follows the hit map" if job.has_hits else "is even over the sky"
         measured = f" But these are as measured: {', '.join(curves)}." * bool(curves)
         flaws = [
             f"The noise {spread}, and is independent between channels and {noise}, within {errors.noise:.0%} "

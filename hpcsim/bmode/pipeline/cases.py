@@ -6,8 +6,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 
 from hpcsim.bmode.sky import pysm
 from hpcsim.bmode.sky.effects import Calibration
-from hpcsim.bmode.sky.flaws import Flaws
 from hpcsim.bmode.sky.foregrounds import MAX_DRAWS
+from hpcsim.bmode.sky.systematics import Systematics
 from hpcsim.bmode.theory import R_MAX
 from hpcsim.engine.job import Settings
 from hpcsim.engine.parts import part_names
@@ -92,14 +92,14 @@ class Stress(Settings):
         return self
 
     @property
-    def flaws(self) -> Flaws | None:
+    def flaws(self) -> Systematics | None:
         errors = Calibration(
             gain_rms=self.gain, angle_rms_deg=self.angle_deg, common_angle_deg=self.common_angle_deg
         )
-        flaws = Flaws(
+        flaws = Systematics(
             depth=self.noise, ell_knee=self.ell_knee, calibration=None if errors == Calibration() else errors
         )
-        return None if flaws == Flaws() else flaws
+        return None if flaws == Systematics() else flaws
 
     @property
     def label(self) -> str:

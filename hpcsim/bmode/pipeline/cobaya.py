@@ -13,23 +13,16 @@ from hpcsim.bmode.inference.spectra.cleaned import CleanedSky
 from hpcsim.bmode.pipeline.fit.settings import fit_settings
 from hpcsim.bmode.pipeline.fit.steps import find_fit
 from hpcsim.bmode.theory import CAMB_LMAX
-from hpcsim.engine.arrays import load_arrays
-from hpcsim.engine.errors import UserError
 
 
 class BModes(CobayaLikelihood):
-    """`file` is the likelihood.safetensors of a result. The error's level and the gain are integrated out."""
+    """`file` is the likelihood.safetensors of a result. The error's levels and the gain are integrated out."""
 
     type = "CMB"
     file: str = ""
 
     def initialize(self) -> None:
-        arrays, notes = load_arrays(Path(self.file)) or ({}, None)
-        if notes != CleanedSky.FILE_MARK:
-            raise UserError(
-                f"file = {self.file!r} is missing, damaged, or not the likelihood.safetensors of a result."
-            )
-        self._likelihood = Likelihood(CleanedSky(**arrays))
+        self._likelihood = Likelihood(CleanedSky.read(Path(self.file).expanduser()))
 
     def get_requirements(self) -> dict[str, Any]:
         return {"Cl": {"bb": CAMB_LMAX}}  # far beyond the data, or a theory's lensing would come out low

@@ -11,8 +11,8 @@ from hpcsim.bmode.instrument import Instrument, mission, read_instrument
 from hpcsim.bmode.instrument.tables import MISSIONS, named_files
 from hpcsim.bmode.pipeline.cases import Lower
 from hpcsim.bmode.sky.effects import Calibration
-from hpcsim.bmode.sky.flaws import Flaws
 from hpcsim.bmode.sky.footprint import MIN_SKY_FRACTION
+from hpcsim.bmode.sky.systematics import Systematics
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import InputFile, Settings
 
@@ -186,9 +186,9 @@ class Errors(Settings):
         )
 
     @property
-    def flaws(self) -> Flaws:
+    def flaws(self) -> Systematics:
         low, high = self.alpha_knee
-        return Flaws(
+        return Systematics(
             is_family=True,
             depth_error=self.noise,
             ell_knee=self.ell_knee,

@@ -98,7 +98,7 @@ def fit_shapes(band: dict[str, int]) -> dict[str, tuple[dict[str, int], str]]:
     shapes = dict.fromkeys(["bandpowers", "bandpower_sigma"], (band, "uK_CMB^2"))
     shapes |= dict.fromkeys(["r", "r_fixed_lensing", "lensing"], ({"quantile": len(LIMITS)}, "1"))
     shapes["r_unbounded"] = ({"moment": 2}, "1")
-    return shapes | dict.fromkeys(["detected", "refused", "p_value"], ({}, "1"))
+    return shapes | dict.fromkeys(["detected", "refused", "p_value", "r_sigma_at_truth"], ({}, "1"))
 
 
 def _skies_table(observatory: Observatory, sky_set: SkySet) -> Table:
@@ -124,7 +124,7 @@ def _simulation_settings(job: BModeJob, observatory: Observatory, sky_set: SkySe
     settings["sky"] = recorded(job.sky, without={"lmin"} if presets(job, sky_set) else {"lmin", "pysm_nside"})
     settings["instrument"] = observatory.instrument.rows()
     if observatory.instrument.curves:  # by their files, since another machine may round a curve differently
-        files = [job.instrument.file, *job.instrument.copies.values()]
+        files = [job.experiment, job.instrument.file, *job.instrument.copies.values()]
         settings["bands and beams"] = [file.checksum for file in files if file]
     if interpolated := observatory.instrument.interpolated:
         settings[BANDS_RECORD] = interpolated
@@ -187,7 +187,7 @@ def _reduced_variables(job: BModeJob, observatory: Observatory, sky_set: SkySet)
     model = {"model": sky_set.models} if sky_set.crossed else {}
     methods = further_ilcs(job, sky_set)
     spectra = ["cl_ilc", *(f"cl_{m}" for m in methods), *(f"noise_{m}" for m in methods if m != "needlet")]
-    spectra += ["pseudo_cl_ilc"] * observatory.is_masked
+    spectra += ["pseudo_cl_ilc"] * (job.is_cut or job.has_first_mask)
     variables = {
         "covariance": Variable(
             model | {"channel": channels, "other_channel": channels}, "float64", "uK_CMB^2"
@@ -209,7 +209,8 @@ def coverage_settings(job: BModeJob) -> dict[str, Any]:
     )
     lmin = {"sky.lmin": job.sky.lmin} if job.sky.lmin else {}
     noise = {"noise": recorded(job.noise, without={"splits"})} | hits_settings(job)
-    return {"mask": recorded(job.mask)} | noise | cut | lmin
+    from_file = {"experiment": job.experiment.checksum} if job.experiment else {}
+    return {"mask": recorded(job.mask)} | noise | cut | lmin | from_file
 
 
 def reduced_group(job: BModeJob, observatory: Observatory, sky_set: SkySet) -> Group:

@@ -6,9 +6,11 @@ from functools import partial
 import numpy as np
 import torch
 
+from hpcsim.bmode.inference.cleaning.learnt import skies_at_once
+from hpcsim.bmode.inference.cleaning.loss import Loss
 from hpcsim.bmode.inference.cleaning.separation import Separator
-from hpcsim.bmode.inference.paper import Read, paper_input, paper_network
-from hpcsim.bmode.inference.robust import learner, skies_at_once
+from hpcsim.bmode.inference.spectra.paper import Read, paper_input, paper_network
+from hpcsim.bmode.pipeline.robust import STORED_AS
 from hpcsim.bmode.pipeline.settings import BModeJob
 from hpcsim.bmode.sky.observatory import Observatory
 from hpcsim.bmode.sky.sets import TRAIN, VALIDATION
@@ -63,23 +65,27 @@ def robust_lesson(job: BModeJob, observatory: Observatory, reduced: Reader) -> L
         anneal=True,
         square_decay=0.99,
         max_gradient_norm=0.3,
-        **settings.model_dump(exclude={"epochs", "width", "skies"}),
+        batch_size=-(-settings.batch_size // 2),
+        **settings.model_dump(exclude={"epochs", "width", "skies", "batch_size"}),
     )
-    network = learner(observatory, settings.width, job.sky.lensing)
+    network = Loss(observatory, settings.width, lensing=job.sky.lensing)
 
     def pieces(names: Sequence[str], *, is_validation: bool) -> Iterator[list[np.ndarray]]:
         for rows in reduced.spans("robust", "split"):
             chosen = (reduced.read("robust", "split", rows) == VALIDATION) == is_validation
-            yield [reduced.read("robust", name, rows)[chosen] for name in names]
+            yield [reduced.read("robust", STORED_AS.get(name, name), rows)[chosen] for name in names]
 
     (checks,) = statistics(pieces(["checks"], is_validation=False))
     margin = CHECK_MARGIN * (checks.high - checks.low)
     network.lowest.copy_(torch.from_numpy(checks.low - margin))
     network.highest.copy_(torch.from_numpy(checks.high + margin))
-    train, validation = (
-        partial(pieces, ["cmb", *Separator.axes(observatory)], is_validation=flag) for flag in (False, True)
-    )
-    at_once = skies_at_once(observatory.lmax)
+
+    def pairs(is_validation: bool) -> Iterator[list[np.ndarray]]:
+        for piece in pieces(["cmb", *Separator.axes(observatory)], is_validation=is_validation):
+            yield [array.reshape(-1, 2, *array.shape[1:]) for array in piece]
+
+    train, validation = partial(pairs, False), partial(pairs, True)
+    at_once = -(-skies_at_once(observatory.lmax) // 2)
     return Lesson(
         network=network, loss=network, train=train, validation=validation, schedule=schedule, at_once=at_once
     )

@@ -12,8 +12,8 @@ from hpcsim.bmode.harmonics import count_modes
 from hpcsim.bmode.pipeline.assembly import Assembly
 from hpcsim.bmode.pipeline.layout import chunked, coverage_settings, fit_shapes
 from hpcsim.bmode.pipeline.stored import Skies, stacked_rows
-from hpcsim.bmode.sky.coverage import Seen
-from hpcsim.bmode.sky.observe import BLOCK, blocks
+from hpcsim.bmode.sky.coverage import ObservedAlm
+from hpcsim.bmode.sky.observe import BLOCK, blocks, first_blocks
 from hpcsim.bmode.sky.sets import SkySet
 from hpcsim.bmode.theory import Theory
 from hpcsim.engine.arrays import Arrays
@@ -43,13 +43,6 @@ class ParametricStages:
 
         return why_not(self._observatory)
 
-    def _blocks(self, sky_set: SkySet) -> list[range]:
-        """Those that hold the first skies of each r."""
-        each = sky_set.size // len(sky_set.grid)
-        return [
-            block for block in blocks(range(sky_set.size)) if any(row % each < MOST_SKIES for row in block)
-        ]
-
     @cached_property
     def _starts(self) -> list[int]:
         scales = self._observatory.scales
@@ -72,13 +65,15 @@ class ParametricStages:
             variables = {key: Variable(views | axes, "float64", unit) for key, (axes, unit) in shapes.items()}
             variables["true_r"] = Variable({}, "float64", "1")
             most = _MODES_PER_TASK // (count_modes(self._observatory.reach) * views.get("model", 1))
-            table = chunked("sky", sum(map(len, self._blocks(one))), variables, step=BLOCK, most=most)
+            table = chunked(
+                "sky", sum(map(len, first_blocks(one, MOST_SKIES))), variables, step=BLOCK, most=most
+            )
             labels: dict[str, Any] = {"band": self._starts, "quantile": list(LIMITS)}
             labels |= {"model": one.foregrounds} if one.crossed else {}
             groups.append(Group(PREFIX + name, settings, [table], labels, source=name))
         return groups
 
-    def _summary(self, sky: Seen, truth: np.ndarray) -> dict[str, Any]:
+    def _summary(self, sky: ObservedAlm, r: float, truth: np.ndarray) -> dict[str, Any]:
         """By the steps that `apply` takes. `truth` is the CMB's BB."""
         from hpcsim.bmode.inference.likelihood.cross import FitOptions
 
@@ -94,6 +89,7 @@ class ParametricStages:
         quality, bands = fit.goodness_of_fit, fit.bandpowers
         return known | {
             "r_unbounded": fit.r_unbounded,
+            "r_sigma_at_truth": parametric.r_sigma_at(r, measured, fit),
             "detected": fit.is_detected and e_modes.is_clear,
             "p_value": quality["p_value"] * fit.has_settled,
             "chi_square_ratio": quality["chi_square"] / quality["degrees_of_freedom"],
@@ -109,7 +105,7 @@ class ParametricStages:
 
         observatory, calibration = self._observatory, self._job.errors.calibration
         sky_set = replace(self._sets[group.removeprefix(PREFIX)], as_maps=False)
-        skies, chosen = Skies(self._assembly, sky_set, sims, with_e=True), self._blocks(sky_set)
+        skies, chosen = Skies(self._assembly, sky_set, sims, with_e=True), first_blocks(sky_set, MOST_SKIES)
         theory = Theory(skies.read("theory"), skies.read("theory_e"))
         self._estimators = self._estimators or (
             Parametric(observatory, theory, calibration),
@@ -120,7 +116,7 @@ class ParametricStages:
             ((_, views),) = skies.seen(block, plain=False)
             for row, r in enumerate(skies.read("r", block)):
                 own = [
-                    self._summary(view.map(itemgetter(row)), sky_set.spectrum(theory, r)) for view in views
+                    self._summary(view.map(itemgetter(row)), r, sky_set.spectrum(theory, r)) for view in views
                 ]
                 found.append((stacked_rows(own) if sky_set.crossed else own[0]) | {"true_r": r})
         return stacked_rows(found)

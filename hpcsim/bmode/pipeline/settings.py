@@ -1,19 +1,22 @@
 """The keys of a B-mode job."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
+import numpy as np
 from pydantic import Field, PrivateAttr, model_validator
 
 from hpcsim.bmode.instrument.tables import FIELDS
+from hpcsim.bmode.instrument.windows import gaussian_beam
 from hpcsim.bmode.pipeline.cases import Distinct, Evaluation, TrainingSky
 from hpcsim.bmode.pipeline.experiment import Errors, InstrumentSettings, MaskSettings, NoiseSettings
-from hpcsim.bmode.scales import Scales
+from hpcsim.bmode.pipeline.shared_model import context_of, footprint_of
+from hpcsim.bmode.sky.scales import Scales
 from hpcsim.bmode.theory import R_LIMIT, R_MAX
 from hpcsim.bmode.transforms import highest_multipole
-from hpcsim.bmode.windows import gaussian_beam
-from hpcsim.engine.job import Job, Settings, Storage
+from hpcsim.engine.job import InputFile, Job, Settings, Storage
 from hpcsim.engine.parts import Parts, refuse_unused
 
+METHOD = 4  # of robust. 1 read spectra, and 3, of format 2, the power of its cleaned map
 MIN_BEAM = 1e-4  # at lmax; float32 maps lose what a wider beam leaves
 LEAST_REALIZATIONS, MAX_REALIZATIONS = 20, 100_000_000
 
@@ -155,7 +158,17 @@ class Training(Settings):
     robust: RobustTraining = RobustTraining()
 
 
+class Made(NamedTuple):
+    """What a stored run was made with. A new job has the defaults."""
+
+    robust_method: int = METHOD
+    has_first_mask: bool = False  # that of format 1, which acted on B maps of the whole sky
+    unscored: frozenset[str] = frozenset()
+
+
 class BModeJob(Job):
+    experiment: InputFile | None = None
+    """A model file, whose channels, footprint and hits stand for `instrument`, `mask` and `noise.hits`."""
     parts: Parts = {}
     cosmology: Cosmology = Cosmology()
     sky: Sky = Sky()
@@ -168,21 +181,25 @@ class BModeJob(Job):
     training: Training = Training()
     errors: Errors = Errors()
     priors: PriorSettings = PriorSettings()
-    _is_retired: bool = PrivateAttr(default=False)
-    _has_first_mask: bool = PrivateAttr(default=False)
-    _scores_parametric: bool = PrivateAttr(default=True)
+    _made: Made = PrivateAttr(default=Made())
 
-    def as_made(self, *, is_retired: bool, has_first_mask: bool, scores_parametric: bool) -> Self:
-        """For a stored run with the robust or the mask of 0.1.0. Its work opens, and that network is not used."""
+    def as_made(self, made: Made) -> Self:
         job = self.model_copy()
-        job._is_retired, job._has_first_mask = is_retired or has_first_mask, has_first_mask
-        job._scores_parametric = scores_parametric
+        job._made = made
         return job
 
     @property
-    def scores_parametric(self) -> bool:
-        """Unless it is a stored run from before that estimator, or sees the whole sky."""
-        return self._scores_parametric and self.is_cut
+    def robust_method(self) -> int:
+        return self._made.robust_method
+
+    @property
+    def is_retired(self) -> bool:
+        """Whether it is a stored run whose robust is gone. Its work opens, and that network is not used."""
+        return self.robust_method != METHOD
+
+    def scores(self, estimator: str) -> bool:
+        """Unless it is a stored run from before reports gave r by that estimator."""
+        return estimator not in self._made.unscored
 
     @property
     def networks(self) -> list[str]:
@@ -194,17 +211,25 @@ class BModeJob(Job):
 
     @property
     def has_first_mask(self) -> bool:
-        return self._has_first_mask
+        return self._made.has_first_mask
 
     @property
     def is_cut(self) -> bool:
         """Whether it sees a part of the sky, or has uneven noise."""
+        if self.experiment:
+            return bool(footprint_of(context_of(self.experiment)))
         mask = self.mask.file or self.mask.maps or self.mask.sky_fraction < 1
-        return bool(mask or self.noise.hits or self.instrument.name in FIELDS) and not self._has_first_mask
+        return bool(mask or self.noise.hits or self.instrument.name in FIELDS) and not self.has_first_mask
+
+    @property
+    def has_hits(self) -> bool:
+        footprint = footprint_of(context_of(self.experiment)) if self.experiment else {}
+        return bool(self.noise.hits) or bool(np.any(footprint.get("hits", 1) != 1))
 
     @property
     def uses_robust(self) -> bool:
-        return self.has_robust and not self._is_retired
+        """Whether it has the stores that any robust but the first needs."""
+        return self.has_robust and self.robust_method > 1
 
     @property
     def has_e(self) -> bool:
@@ -219,6 +244,19 @@ class BModeJob(Job):
     def trains_on_a_family(self) -> bool:
         names = self.simulation.foreground.split("+")
         return any(name == "random" or (name in self.parts and self.parts[name].code) for name in names)
+
+    @model_validator(mode="after")
+    def _one_experiment(self) -> Self:
+        if not self.experiment:
+            return self
+        if (self.instrument, self.mask) != (InstrumentSettings(), MaskSettings()) or self.noise.hits:
+            raise ValueError("experiment stands for instrument, mask and noise.hits. Give it, or those")
+        own = context_of(self.experiment).notes["resolution"]
+        if self.is_cut and (self.sky.lmin, self.sky.lmax) != (own["lmin"], own["lmax"]):
+            raise ValueError(
+                f"the footprint of experiment is for sky.lmin = {own['lmin']} and sky.lmax = {own['lmax']}"
+            )
+        return self
 
     @model_validator(mode="after")
     def _parts_and_their_uses_agree(self) -> Self:

@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN, Modes
-from hpcsim.bmode.inference.reduction import Reducer
+from hpcsim.bmode.inference.cleaning.reduction import Reducer
 from hpcsim.bmode.pipeline.assembly import Assembly
 from hpcsim.bmode.pipeline.stored import Batch, Skies
 from hpcsim.bmode.sky.observe import ForwardModel, blocks

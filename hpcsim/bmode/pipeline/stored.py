@@ -4,17 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN, Modes, per_mode
 from hpcsim.bmode.pipeline.assembly import Assembly
-from hpcsim.bmode.sky.coverage import Seen
+from hpcsim.bmode.sky.coverage import ObservedAlm
 from hpcsim.bmode.sky.observe import BLOCK, blocks
 from hpcsim.bmode.sky.sets import SkySet
 from hpcsim.bmode.theory import Theory
 from hpcsim.engine.study import Reader
+
+if TYPE_CHECKING:
+    from hpcsim.bmode.inference.likelihood.posterior import Priors
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,23 @@ def stacked_rows(rows: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
 class Skies:
     def __init__(self, assembly: Assembly, sky_set: SkySet, sims: Reader, *, with_e: bool) -> None:
         self.observatory, self.set, self._sims = assembly.observatory, sky_set, sims
-        self.are_maps = sky_set.as_maps
-        self._galaxies: dict[bool, list[Seen]] = {}
+        self.are_maps, self._job = sky_set.as_maps, assembly.job
+        self._galaxies: dict[bool, list[ObservedAlm]] = {}
         theory = Theory(self.read("theory"), self.read("theory_e") if with_e else None)
         self.model = assembly.forward_model(sky_set, theory, self.read("window"), with_e=with_e)
 
     def read(self, name: str, rows: range | None = None) -> np.ndarray:
         return self._sims.read(self.set.name, name, rows)
+
+    def priors(self) -> Priors:
+        from hpcsim.bmode.inference.likelihood.posterior import Priors
+
+        return Priors(
+            theory=self.model.theory.up_to(self.observatory.lmax),
+            tau_slope=self.read("tau_slope")[self.observatory.ell],
+            lensing=self._job.sky.lensing,
+            **self._job.priors.model_dump(),
+        )
 
     def _read_foreground(self, model: int) -> Modes:
         names = (
@@ -87,10 +100,10 @@ class Skies:
             lambda field: self.observatory.coverage.pure(field, self.observatory.beams)
         )
 
-    def _see(self, sky: Modes, plain: bool) -> Seen:
-        return self.observatory.see(self._bare(sky)) if plain else Seen(*[self._pure(sky)] * 2)
+    def _see(self, sky: Modes, plain: bool) -> ObservedAlm:
+        return self.observatory.see(self._bare(sky)) if plain else ObservedAlm(*[self._pure(sky)] * 2)
 
-    def views(self, batch: Batch, *, plain: bool) -> list[Seen]:
+    def views(self, batch: Batch, *, plain: bool) -> list[ObservedAlm]:
         """Without `plain`, the pure harmonics stand in for the plain ones."""
         if not (self.observatory.coverage.is_cut and self.set.crossed and not self.model.effects):
             return [self._see(self.observed(batch, view), plain) for view in range(len(batch.views))]
@@ -100,13 +113,16 @@ class Skies:
         rest = Modes.combine(lambda cmb, noise: cmb[:, None].astype(float) + noise, batch.cmb, batch.noise)
         return list(map(self._see(rest, plain).plus, self._galaxies[plain]))
 
-    def seen(self, rows: range, *, plain: bool = True) -> Iterator[tuple[np.ndarray, list[Seen]]]:
-        """For each block, the true CMB's pure B and each view of it."""
-        for batch in self.batches(rows):
-            nulls = self.model.draw_nulls(batch.rows, self.observatory.splits)
-            nulls = nulls and self._pure(nulls)
-            cmb = self.observatory.coverage.pure(self._bare(batch.cmb.only(e=False)).b)
-            yield cmb, [view._replace(nulls=nulls) for view in self.views(batch, plain=plain)]
+    def see(self, batch: Batch, *, plain: bool = True) -> tuple[np.ndarray, list[ObservedAlm]]:
+        """The true CMB's pure B, and each view with the differences of its splits."""
+        nulls = self.model.draw_nulls(batch.rows, self.observatory.splits)
+        nulls = nulls and self._pure(nulls)
+        cmb = self.observatory.coverage.pure(self._bare(batch.cmb.only(e=False)).b)
+        return cmb, [view._replace(nulls=nulls) for view in self.views(batch, plain=plain)]
+
+    def seen(self, rows: range, *, plain: bool = True) -> Iterator[tuple[np.ndarray, list[ObservedAlm]]]:
+        """The same for each block."""
+        return (self.see(batch, plain=plain) for batch in self.batches(rows))
 
     def one(self, realization: int, view: int = 0) -> tuple[Modes, Modes, Modes | None]:
         """The harmonics of the observed channels, of the CMB and of the nulls, on the whole sky and with no window."""

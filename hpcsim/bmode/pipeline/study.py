@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hpcsim.bmode.inference.reduction import Reducer
-from hpcsim.bmode.pipeline import layout
+from hpcsim.bmode.inference.cleaning.reduction import Reducer
+from hpcsim.bmode.pipeline import layout, needlet, shared_model
 from hpcsim.bmode.pipeline.assembly import Assembly
 from hpcsim.bmode.pipeline.parametric import PREFIX, ParametricStages
-from hpcsim.bmode.pipeline.robust import METHOD, RobustStages
-from hpcsim.bmode.pipeline.settings import BModeJob
+from hpcsim.bmode.pipeline.robust import RobustStages
+from hpcsim.bmode.pipeline.settings import METHOD, BModeJob, Made
+from hpcsim.bmode.pipeline.shared_model import RETIRED, context_of
 from hpcsim.bmode.pipeline.stages import reduce_rows, simulate_rows
 from hpcsim.bmode.pipeline.stored import Skies
 from hpcsim.bmode.pipeline.surveys import as_recorded
@@ -28,7 +29,7 @@ from hpcsim.engine.training.model import Context, Model
 if TYPE_CHECKING:
     import xarray as xr
 
-    from hpcsim.bmode.pipeline.apply import Analyst
+    from hpcsim.bmode.pipeline.apply import MapEstimator
     from hpcsim.engine.parts import Source
     from hpcsim.engine.report.page import Page
     from hpcsim.engine.training.lesson import Lesson
@@ -52,12 +53,35 @@ class BModeStudy(Study):
             )
             channels = {key.removeprefix(prefix): row for key, row in sims.items() if key.startswith(prefix)}
             job = job.model_copy(update={"instrument": job.instrument.as_stored(channels)})
-        trained = record("models/robust")
-        return as_recorded(job, sims, record("reduced/train")).as_made(
-            is_retired=bool(trained) and trained.get("method") != METHOD,
-            has_first_mask=job.is_cut and bool(sims) and "reach" not in sims,
-            scores_parametric=not sims or bool(record(f"scored/{PREFIX}evaluation")),
+        trained, has_first_mask = record("models/robust"), job.is_cut and bool(sims) and "reach" not in sims
+        groups = {"parametric": f"{PREFIX}evaluation", "needlet": needlet.GROUP}
+        made = Made(
+            robust_method=1 if has_first_mask else trained.get("method", 1) if trained else METHOD,
+            has_first_mask=has_first_mask,
+            unscored=frozenset(
+                name for name, group in groups.items() if sims and not record(f"scored/{group}")
+            ),
         )
+        return as_recorded(job, sims, record("reduced/train")).as_made(made)
+
+    @staticmethod
+    def job_changes(model: Model, path: Path) -> Mapping[str, Any]:
+        return shared_model.job_changes(model, path)
+
+    @cached_property
+    def _needlet(self) -> needlet.NeedletStages:
+        return needlet.NeedletStages(self.assembly, self.sets["evaluation"])
+
+    @property
+    def _scores_needlet(self) -> bool:
+        return self.job.uses_robust and "needlet" in self.job.ilc.methods and self.job.scores("needlet")
+
+    def _refuse_retired(self, is_retired: bool) -> None:
+        if is_retired:
+            raise UserError(
+                "That work is of a method which is gone, and cannot be made again. Restore it from a copy, or run "
+                "the folder's job.toml with --redo."
+            )
 
     @cached_property
     def _robust(self) -> RobustStages:
@@ -119,6 +143,7 @@ class BModeStudy(Study):
         return [*groups, self._robust.samples_group()] if self.job.uses_robust else groups
 
     def reduce(self, group: str, axis: str, rows: range, sims: Reader) -> dict[str, np.ndarray]:
+        self._refuse_retired(self.job.is_retired if group == "robust" else self.job.has_first_mask)
         if group == "robust":
             return self._robust.samples(rows, sims)
         skies = self.skies(group, sims)
@@ -135,17 +160,23 @@ class BModeStudy(Study):
         # The dashboard shows the first twelve letters.
         if group.startswith(PREFIX):
             return "cross-spectra-parametric"
+        if group == needlet.GROUP:
+            return "needlet-ilc-limits"
         name = {"train": "training", "robust": "robust-training"}.get(group, group.partition("-")[0])
         return f"{name}-skies-{'ilc' if axis == 'realization' else 'robust'}"
 
     def scored(self) -> list[Group]:
         groups = self._robust.scored_groups() if self.job.uses_robust else []
-        serves = self.job.scores_parametric and not self._parametric.why_not
+        groups += [self._needlet.group()] if self._scores_needlet else []
+        serves = self.job.is_cut and self.job.scores("parametric") and not self._parametric.why_not
         return groups + (self._parametric.groups() if serves else [])
 
     def score(self, group: str, axis: str, rows: range, results: Results) -> dict[str, np.ndarray]:
         if group.startswith(PREFIX):
             return self._parametric.scores(group, rows, results.sims)
+        if group == needlet.GROUP:
+            return self._needlet.scores(rows, results.sims)
+        self._refuse_retired(self.job.is_retired)
         return self._robust.scores(group, rows, results)
 
     def models(self) -> dict[str, dict[str, Any]]:
@@ -171,7 +202,7 @@ class BModeStudy(Study):
         job, observatory = self.job, self.observatory
         notes = {
             "channels": observatory.instrument.rows(),
-            "dropped": job.instrument.drop,
+            "dropped": context_of(job.experiment).notes["dropped"] if job.experiment else job.instrument.drop,
             "resolution": job.sky.model_dump(include={"nside", "lmin", "lmax", "beam_fwhm_deg"}),
         }
         for_apply = {
@@ -204,6 +235,8 @@ class BModeStudy(Study):
             why_not_parametric=self._parametric.why_not,
             methods=layout.further_ilcs(self.job, self.sets["evaluation"]),
             needlet_bias=self.job.ilc.needlet_bias,
+            needlet_group=needlet.GROUP * self._scores_needlet,
+            robust_map=self._robust.first_map(results) if self.job.uses_robust else None,
             draw=self.skies("evaluation", results.sims).one,
         )
         return report(assessment, self.assembly.assumptions)
@@ -245,27 +278,25 @@ class BModeStudy(Study):
             return "parametric"
         if not self.job.has_robust:
             raise UserError(f"This run has no estimator robust, and {_ONLY_ROBUST}")
-        if not self.job.uses_robust:
+        if self.job.is_retired:
             command = ["hpcsim", "run", f"{folder}/job.toml", "--out", str(folder), "--redo"]
+            command += ["--set", "training.robust={}"] * (self.job.robust_method == 1)
             cost = "keeps the simulations and paper"
             if self.job.has_first_mask or not self.assembly.reads_as_stored:
                 changed = "mask" if self.job.has_first_mask else "instrument table"
                 cost = (
                     f"discards all its work, since its {changed} is now read differently (see CHANGELOG.md)"
                 )
-            raise UserError(
-                "This run's robust is that of hpcsim 0.1.0, which reports what it was trained to expect. "
-                f"Train today's, which {cost}: {shlex.join([*command, '--set', 'training.robust={}'])}"
-            )
+            raise UserError(f"{RETIRED} Train today's, which {cost}: {shlex.join(command)}")
         return "robust"
 
     @staticmethod
-    def estimator(model: Model, sources: Mapping[str, Source]) -> Analyst:
-        from hpcsim.bmode.pipeline.apply import Analyst
+    def estimator(model: Model, sources: Mapping[str, Source]) -> MapEstimator:
+        from hpcsim.bmode.pipeline.apply import MapEstimator
 
         if model.name == "paper":
             raise UserError(f"This is not the model robust, and {_ONLY_ROBUST}")
-        return Analyst(model)
+        return MapEstimator(model)
 
     @staticmethod
     def page(result: xr.Dataset) -> Page:

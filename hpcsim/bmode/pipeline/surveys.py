@@ -9,8 +9,8 @@ from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.instrument.tables import FIELDS
 from hpcsim.bmode.pipeline.experiment import EVERY_CHANNEL
 from hpcsim.bmode.pipeline.settings import BModeJob
+from hpcsim.bmode.pipeline.shared_model import context_of, footprint_of
 from hpcsim.bmode.sky.coverage import CutSky
-from hpcsim.bmode.sky.first_mask import FirstMask, apodise, degraded
 from hpcsim.bmode.sky.footprint import (
     FOOTPRINT_VERSION,
     HITS_NSIDE,
@@ -81,6 +81,8 @@ def as_recorded(job: BModeJob, sims: Mapping[str, Any], reduced: Mapping[str, An
 
 
 def cut_sky(job: BModeJob, instrument: Instrument) -> CutSky:
+    if job.experiment:
+        return CutSky.from_arrays(footprint_of(context_of(job.experiment)))
     hit_files = _hit_files(job, instrument)
 
     def compute() -> Arrays:
@@ -92,15 +94,3 @@ def cut_sky(job: BModeJob, instrument: Instrument) -> CutSky:
     rest = [FOOTPRINT_VERSION, job.instrument.name, instrument.labels, job.sky.lmin, job.sky.lmax]
     rest += job.noise.powers().values()
     return CutSky.from_arrays(cached("footprint", [key, rest], compute))
-
-
-def first_mask(job: BModeJob) -> FirstMask:
-    from hpcsim.bmode.io.survey import read_mask
-
-    mask, nside = job.mask, job.sky.nside
-    kept = (
-        degraded(*read_mask(mask.file.path, mask.column), nside)
-        if mask.file
-        else latitude_cut(mask.sky_fraction, nside)
-    )
-    return FirstMask(apodise(kept), job.sky.lmax)

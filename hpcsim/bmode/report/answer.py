@@ -77,7 +77,10 @@ def _about_r(assessment: Assessment) -> str:
         else ("r_upper95", "With no tensor modes, the median 95% limit on r")
     )
     free, fixed = (_span(cases, estimator, metric + ending) for ending in ("", "_fixed_lensing"))
-    return f"{opening} is {free}, or {fixed} with lensing known."
+    known = max(
+        one.scores[estimator]["r_upper95_error"] / one.scores[estimator]["r_upper95"] for one in cases
+    )
+    return f"{opening} is {free}{f' (good to {known:.0%})' * (not r)}, or {fixed} with lensing known."
 
 
 def _fitting(cases: Sequence[Case]) -> list[Case]:

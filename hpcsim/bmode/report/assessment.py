@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from hpcsim.bmode.harmonics import Modes, count_modes
-from hpcsim.bmode.inference.paper import Paper, Read
-from hpcsim.bmode.needlets import needlet_noise
+from hpcsim.bmode.inference.cleaning.needlet import NeedletCleaner
+from hpcsim.bmode.inference.spectra.paper import Paper, Read
 from hpcsim.bmode.report.scores import (
-    Estimate,
+    EstimatedCl,
     bias_by_step,
     score,
     score_bands,
@@ -39,7 +39,7 @@ class Case:
     is_stress: bool
     cosmic_variance: np.ndarray  # the standard deviation of `truth`
     truth: np.ndarray  # (realization, step), on the whole sky
-    estimates: dict[str, Estimate]
+    estimates: dict[str, EstimatedCl]
     scores: dict[str, dict[str, float]]
     fits: dict[str, Read]  # what each estimator of r made of the realizations, by its name in scored.zarr
 
@@ -79,13 +79,17 @@ class Assessment:
         why_not_parametric: str,
         methods: Sequence[str],
         needlet_bias: float,
+        needlet_group: str,
+        robust_map: np.ndarray | None,
         draw: Callable[[int, int], tuple[Modes, Modes, Modes | None]],
     ) -> None:
         """`methods` are the ILCs that the test grid has beside the pixel ILC.
 
         `draw` gives the channels, the CMB and the nulls of one of the grid's realizations and foregrounds.
+        `robust_map` is that estimator's pure harmonics of the first.
         """
-        self._needlet_bias, self._draw = needlet_bias, draw
+        self._needlet, self._needlet_group = NeedletCleaner(observatory, needlet_bias), needlet_group
+        self._draw, self.robust_map = draw, robust_map
         self.observatory, self.sets, self.results, self._methods = observatory, sets, results, methods
         self.theory = Theory(results.sims.read("train", "theory")).up_to(observatory.lmax)
         self.ell = observatory.scales.ell
@@ -110,28 +114,25 @@ class Assessment:
     def _needlet_noise(self) -> np.ndarray:
         """(foreground, ell). The weights are not stored, so they are found again for the first skies."""
         observatory, grid = self.observatory, self.sets["evaluation"]
-        noise = partial(
-            needlet_noise,
-            nside=observatory.nside,
-            noise=observatory.noise,
-            bias=self._needlet_bias,
-            pattern=observatory.mask_weights**2 * observatory.coverage.unevenness(observatory.nside),
-        )
         rows = range(min(-(-_NOISE_MODES // count_modes(observatory.lmax)), _MOST_NOISE_SKIES, grid.size))
-        return np.mean([[noise(self.sky(row, m)[0]) for m in range(grid.models)] for row in rows], axis=0)
+        return np.mean(
+            [[self._needlet.noise(self.sky(row, m)[0]) for m in range(grid.models)] for row in rows], axis=0
+        )
 
-    def _estimates(self, sky_set: SkySet, model: int, read: Read, theory: np.ndarray) -> dict[str, Estimate]:
+    def _estimates(
+        self, sky_set: SkySet, model: int, read: Read, theory: np.ndarray
+    ) -> dict[str, EstimatedCl]:
         ilc = read("cl_ilc")
         estimates = {
-            "theory": Estimate(np.broadcast_to(theory, ilc.shape)),
-            "ilc": Estimate(ilc),
-            "ilc-debiased": Estimate(ilc - read("weights") ** 2 @ self.observatory.noise),
+            "theory": EstimatedCl(np.broadcast_to(theory, ilc.shape)),
+            "ilc": EstimatedCl(ilc),
+            "ilc-debiased": EstimatedCl(ilc - read("weights") ** 2 @ self.observatory.noise),
         }
         for method in self._methods if sky_set.crossed else ():
-            estimates[f"ilc-{method}"] = Estimate(read(f"cl_{method}"))
+            estimates[f"ilc-{method}"] = EstimatedCl(read(f"cl_{method}"))
             noise = self._needlet_noise[model] if method == "needlet" else read(f"noise_{method}")
-            estimates[f"ilc-{method}-debiased"] = Estimate(read(f"cl_{method}") - noise)
-        return estimates | ({"paper": Estimate(*self._paper(read))} if self._paper else {})
+            estimates[f"ilc-{method}-debiased"] = EstimatedCl(read(f"cl_{method}") - noise)
+        return estimates | ({"paper": EstimatedCl(*self._paper(read))} if self._paper else {})
 
     def _cases(self, sky_set: SkySet) -> Iterator[Case]:
         scales, lensing = self.observatory.scales, None if sky_set.bump else sky_set.lensing * sky_set.has_cmb
@@ -139,6 +140,7 @@ class Assessment:
             cache(partial(store.read, sky_set.name)) for store in (self.results.reduced, self.results.scored)
         )
         parametric = cache(partial(self.results.scored.read, self._parametric_groups[sky_set.name]))
+        needlet = cache(partial(self.results.scored.read, self._needlet_group))
         for model, label in enumerate(sky_set.foregrounds if sky_set.crossed else [sky_set.label]):
             for r in sky_set.grid:
                 rows = np.flatnonzero(stored("r") == r)
@@ -156,7 +158,7 @@ class Assessment:
                 }
                 if "robust" in self.networks:
                     cl, sigma = found("cl"), found("cl_sigma")
-                    estimates["robust"] = Estimate(cl, (cl - sigma, cl + sigma))
+                    estimates["robust"] = EstimatedCl(cl, (cl - sigma, cl + sigma))
                 scores = {name: score(estimate, truth, spread) for name, estimate in estimates.items()}
                 fits: dict[str, Read] = {}
                 if "robust" in self.fitters:
@@ -167,6 +169,11 @@ class Assessment:
                     own = np.flatnonzero(parametric("true_r") == r)
                     fits["parametric"] = partial(_part, parametric, (own, model) if sky_set.crossed else own)
                     scores["parametric"] = score_parametric(fits["parametric"], r, lensing)
+                if self._needlet_group and sky_set.crossed:
+                    first = np.flatnonzero(needlet("true_r") == r)
+                    scores["ilc-needlet-debiased"] |= score_fits(
+                        partial(_part, needlet, (first, model)), r, lensing
+                    )
                 yield Case(label, r, lensing, not sky_set.crossed, spread, truth, estimates, scores, fits)
 
     @cached_property

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from hpcsim.bmode.cross import CrossSpectra
 from hpcsim.bmode.inference.likelihood.cross import CrossFit
+from hpcsim.bmode.sky.cross import CrossSpectra
 from hpcsim.engine.report.intervals import LIMITS
 from hpcsim.engine.report.page import Section
 

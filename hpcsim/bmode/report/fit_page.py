@@ -5,17 +5,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from hpcsim.bmode.cross import as_matrices, pair_index
 from hpcsim.bmode.io.bandpowers import encode_sacc
 from hpcsim.bmode.report.figures import CL, ELL
 from hpcsim.bmode.report.result_figures import posterior_of_r
+from hpcsim.bmode.sky.cross import as_matrices, pair_index
 from hpcsim.engine.report.chains import encode_chain
 from hpcsim.engine.report.intervals import LIMITS, POOR_FIT
-from hpcsim.engine.report.look import BAND, WIDTH, colour, legend, marked, panels, plain
+from hpcsim.engine.report.look import BAND, colour, legend, marked, panels, plain
 from hpcsim.engine.report.page import Figure, Page, Section
 
 _TESTS = ("chi_square", "degrees_of_freedom", "pooled_chi_square", "pooled_degrees_of_freedom", "p_value")
-_COLUMNS = 3
+_COLUMNS, _MATRIX, _LETTER = 3, 3.6, 0.08  # the last two in inches
 _MOST_SIGMAS = 4  # at which the colours of the residuals end
 
 
@@ -51,13 +51,18 @@ def _spectra(result: xr.Dataset) -> matplotlib.figure.Figure:
 def _residuals(result: xr.Dataset) -> matplotlib.figure.Figure:
     pulls = ((result.spectra - result.spectra_model) / result.spectra_sigma).values
     labels = [plain(str(label)) for label in result.channel.values]
-    figure = matplotlib.figure.Figure(figsize=(WIDTH * 0.8, WIDTH * 0.6), layout="constrained")
-    axis, sums = figure.subplots(), as_matrices(pulls.sum(axis=0)) / np.sqrt(len(pulls))
+    margin = 0.3 + _LETTER * max(map(len, labels))  # in inches
+    figure = matplotlib.figure.Figure(figsize=(size := np.array([_MATRIX + 1.2, _MATRIX + 0.2]) + margin))
+    axis, bar = (
+        figure.add_axes(tuple(np.array([left, margin, width, _MATRIX]) / np.tile(size, 2)))
+        for left, width in ((margin, _MATRIX), (margin + _MATRIX + 0.2, 0.2))
+    )
+    sums = as_matrices(pulls.sum(axis=0)) / np.sqrt(len(pulls))
     lower = np.where(np.tri(len(labels)), sums, np.nan)
     image = axis.imshow(lower, cmap="RdBu_r", vmin=-_MOST_SIGMAS, vmax=_MOST_SIGMAS, aspect="auto")
     axis.set_xticks(range(len(labels)), labels, rotation=90, fontsize=8)
     axis.set_yticks(range(len(labels)), labels, fontsize=8)
-    figure.colorbar(image, label="Data less model over all bins, in sigmas", extend="both")
+    figure.colorbar(image, cax=bar, label="Data less model over all bins, in sigmas", extend="both")
     return figure
 
 
@@ -150,7 +155,11 @@ def fit_page(result: xr.Dataset) -> Page:
         attachments={
             **encode_chain(result.samples.to_pandas(), result.ln_posterior.values, ranges, weights),
             "bandpowers.sacc": encode_sacc(
-                result.multipole.values, bands["cl"], covariance, result.bandpower_windows.values
+                result.multipole.values,
+                bands["cl"],
+                covariance,
+                result.bandpower_windows.values,
+                notes={"assumptions": result.assumptions, "cautions": result.cautions},
             ),
         },
     )

@@ -2,52 +2,14 @@
 
 import numpy as np
 import xarray as xr
-from scipy.special import ndtr
 
+from hpcsim.bmode.inference.checks.cautions import about_cross_fit
 from hpcsim.bmode.inference.likelihood.cross import CrossFit
 from hpcsim.bmode.inference.likelihood.peak import LENSING
-from hpcsim.bmode.inference.likelihood.posterior import DETECTION
 from hpcsim.bmode.inference.likelihood.samples import Sampled
-from hpcsim.engine.report.intervals import LIMITS, POOR_FIT
+from hpcsim.engine.report.intervals import LIMITS
 
 _POWER = {"units": "uK_CMB^2"}
-_PRESSED = 3  # sigmas by which the data would take a parameter beyond its prior, for a caution
-
-
-def _cautions(fit: CrossFit, sampled: Sampled, wanted: int) -> list[str]:
-    (r, sigma), (posterior, lensing, _), cautions = fit.r_unbounded, sampled.posteriors, []
-    if not fit.has_settled:
-        cautions.append("The search for the best fit did not settle, so r does not describe these spectra.")
-    elif not fit.is_good:
-        cautions.append(
-            f"The model does not fit these spectra (p = {fit.goodness_of_fit['p_value']:.1g}), so r does not describe "
-            "them, and no detection is claimed. The residuals show which channels are at fault."
-        )
-    if ndtr(r / sigma) < POOR_FIT:
-        cautions.append(f"The best r is {-r / sigma:.1f} sigma below zero, so the upper limit is too tight.")
-    if (end := posterior.density[-1] / posterior.density.max()) > DETECTION:
-        cautions.append(
-            f"The posterior is still at {end:.0%} of its peak where the prior ends, at r = {fit.options.r_max:g}. "
-            "So the prior sets the upper limits. r_max widens it."
-        )
-    if not POOR_FIT < lensing.rank(fit.options.lensing, limit=np.inf) < 1 - POOR_FIT:
-        cautions.append(
-            f"The lensing amplitude is {lensing.median:.2f}, so r_fixed_lensing, which takes "
-            f"{fit.options.lensing:g}, is biased. Unless the maps are delensed, check their unit and the windows."
-        )
-    peak = fit.peak
-    is_at_end = (peak.point <= peak.sky.low) | (peak.point >= peak.sky.high)
-    for index in np.flatnonzero(is_at_end & (abs(peak.pull) > _PRESSED * np.sqrt(peak.precision.diagonal()))):
-        name = fit.names[index]
-        cautions.append(
-            f"{name} presses on the end of its prior, at {peak.point[index]:g}. priors.{name} widens it."
-        )
-    if sampled.effective < wanted:
-        cautions.append(
-            f"The samples are worth only {sampled.effective:.0f} independent ones, of {wanted}, so the limits are "
-            "rough. Narrow the priors of parameters that these channels cannot measure."
-        )
-    return cautions
 
 
 def summarise(fit: CrossFit, sampled: Sampled, *, wanted: int) -> xr.Dataset:
@@ -95,5 +57,5 @@ def summarise(fit: CrossFit, sampled: Sampled, *, wanted: int) -> xr.Dataset:
         "pair": spectra.pair_labels,
         "channel": list(spectra.labels),
     }
-    about = {"likelihood": sky.residuals.name, "cautions": _cautions(fit, sampled, wanted)}
+    about = {"likelihood": sky.residuals.name, "cautions": about_cross_fit(fit, sampled, wanted)}
     return xr.Dataset(variables, axes, about)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from hpcsim.bmode.report.assessment import Case
 from hpcsim.bmode.report.figures import CL, ELL, r_is, signed_log_y
-from hpcsim.bmode.scales import Scales
+from hpcsim.bmode.sky.scales import Scales
 from hpcsim.engine.report.intervals import is_covered
 from hpcsim.engine.report.look import (
     BAND,
@@ -75,8 +75,9 @@ def bias_of_fits(cases: Sequence[Case]) -> Figure:
     for index, r in enumerate(grid):
         own = [case for case in cases if case.r == r]
         rows = np.array([names.index(case.foreground) for case in own]) + dodge(index, len(grid))
-        estimates, sigmas = np.transpose([case.found("r_unbounded") for case in own], (2, 0, 1))
-        of_r = (estimates - r) / sigmas.mean(axis=1, keepdims=True)
+        of_r = np.array(
+            [(one.found("r_unbounded")[:, 0] - r) / one.found("r_sigma_at_truth").mean() for one in own]
+        )
         of_lensing = np.array([case.limits("lensing")["median"] - case.lensing for case in own])
         for axis, errors in ((left, of_r), (right, of_lensing)):
             mean, scatter = errors.mean(axis=1), errors.std(axis=1)

@@ -46,7 +46,9 @@ def _forecast(assessment: Assessment, estimator: str) -> Section:
     tables: dict[str, tuple[str, ...]] = {
         "With no tensor modes:": (
             "r_upper95",
+            "r_upper95_error",
             "r_upper95_fixed_lensing",
+            "r_upper95_fixed_lensing_error",
             "r_unbounded_sigma",
             "r_bias_sigma",
             "r_false_detection",
@@ -71,7 +73,8 @@ def _forecast(assessment: Assessment, estimator: str) -> Section:
     cases = assessment.cases
     parts: list[str | pd.DataFrame | Figure] = [
         "The posterior of r has a flat prior, with lensing fitted beside it. Limits, medians and widths are medians "
-        f"over {len(cases[0].fits[estimator]('r'))} realizations. A detection is a density at r = 0 below exp(-4.5) "
+        f"over {len(cases[0].fits[estimator]('r'))} realizations, and a limit's error is from their number. "
+        "A detection is a density at r = 0 below exp(-4.5) "
         "of the peak, in a sky that the model fits. bias_sigma is the band powers' mean error over their stated error, "
         "and r_bias_sigma that of r with no prior. poor_fit is the share of skies that the model does not fit, and "
         "refused the share that hpcsim apply would turn down; they count in the scores all the same."
@@ -106,7 +109,7 @@ def _r_and_lensing(assessment: Assessment) -> Section:
         ),
         Figure(
             "fit-bias",
-            "The mean error of r with no prior, in units of its stated error, and that of the lensing amplitude. "
+            "The mean error of r with no prior, over its error at the true r, and that of the lensing amplitude. "
             "Bars are the scatter between realizations. A stress test with a bump has no true values, and is left out.",
             forecast_figures.bias_of_fits([case for case in assessment.cases if case.lensing is not None]),
         ),
@@ -175,7 +178,7 @@ def _calibration(assessment: Assessment, checks: list[Check]) -> Section:
 
 def _side_by_side(assessment: Assessment) -> Section:
     parts: list[str | pd.DataFrame | Figure] = [_SCORES]
-    for metric in ("bias_cv", "rms_cv", "coverage68"):
+    for metric in ("bias_cv", "rms_cv", "coverage68", "r_upper95", "r_bias_sigma"):
         columns = {name: (name, metric) for name in reversed(assessment.cases[0].scores)}
         parts += (
             [f"{metric}:", table] if len((table := _table(assessment.cases, columns)).columns) > 2 else []
@@ -219,7 +222,9 @@ def _maps(assessment: Assessment) -> Section:
         f"{ghz[c]:g} GHz, before the ILC": channels[c] for c in (0, np.argmin(observatory.noise[:, 0]), -1)
     }
     count = len(shown)
-    shown |= {"after the ILC": cleaned, "true CMB": cmb, "ILC minus CMB": cleaned - cmb}
+    shown |= {"true CMB": cmb, "after the ILC": cleaned, "ILC minus CMB": cleaned - cmb}
+    if (own := assessment.robust_map) is not None:
+        shown |= {"ILC minus robust": cleaned - own, "after robust": own, "robust minus CMB": own - cmb}
     window = assessment.results.sims.read(grid.name, "window")[observatory.ell]
     window *= observatory.ell >= observatory.scales.lmin
     maps = observatory.sphere.synthesize(np.array(list(shown.values())) * per_mode(window))

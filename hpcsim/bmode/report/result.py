@@ -68,7 +68,11 @@ def _attachments(result: xr.Dataset) -> dict[str, bytes]:
     bands = (result.multipole, result.bandpowers, result.bandpower_covariance, result.bandpower_windows)
     return {
         "cleaned_b.fits": encode_maps({name: one.values for name, one in maps.items()}, cards),
-        "bandpowers.sacc": encode_sacc(*(array.values for array in bands)),
+        "bandpowers.sacc": encode_sacc(
+            *(array.values for array in bands),
+            tags={name: result[f"bandpower_{name}"].values for name in ("noise", "fiducial")},
+            notes={"assumptions": result.assumptions, "cautions": result.cautions},
+        ),
         "likelihood.safetensors": encode_arrays(sky, CleanedSky.FILE_MARK),
     }
 

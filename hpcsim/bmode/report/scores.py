@@ -9,22 +9,22 @@ from hpcsim.engine.report.intervals import POOR_FIT, by_limit, is_covered
 
 
 @dataclass(frozen=True)
-class Estimate:
+class EstimatedCl:
     """C_ell (sky, ell) in µK². Networks add the ends of its 68% interval."""
 
     cl: np.ndarray
     interval: tuple[np.ndarray, np.ndarray] | None = None
 
-    def averaged(self, matrix: np.ndarray) -> Estimate:
+    def averaged(self, matrix: np.ndarray) -> EstimatedCl:
         ends = self.interval and (self.interval[0] @ matrix.T, self.interval[1] @ matrix.T)
-        return Estimate(self.cl @ matrix.T, ends)
+        return EstimatedCl(self.cl @ matrix.T, ends)
 
 
-def bias_by_step(estimate: Estimate, truth: np.ndarray, cosmic_variance: np.ndarray) -> np.ndarray:
+def bias_by_step(estimate: EstimatedCl, truth: np.ndarray, cosmic_variance: np.ndarray) -> np.ndarray:
     return abs((estimate.cl - truth).mean(axis=0)) / cosmic_variance
 
 
-def score(estimate: Estimate, truth: np.ndarray, cosmic_variance: np.ndarray) -> dict[str, float]:
+def score(estimate: EstimatedCl, truth: np.ndarray, cosmic_variance: np.ndarray) -> dict[str, float]:
     """`truth` is each realization's own C_ell, and `cosmic_variance` its standard deviation, which may be zero."""
     scores = {}
     if cosmic_variance.all():
@@ -53,11 +53,14 @@ def score_fits(read: Callable[[str], np.ndarray], r: float, lensing: float | Non
     scores = {"r_median": np.median(free["median"]), "lensing_median": np.median(amplitude["median"])}
     for ending, limits in (("", free), ("_fixed_lensing", fixed)):
         scores[f"r_sigma{ending}"] = np.median(limits["hi68"] - limits["lo68"]) / 2
-        scores[f"r_upper95{ending}"] = np.median(limits["upper95"])
+        # The order statistics that bound a median at 68%
+        spread = 0.5 / np.sqrt(len(limits["upper95"]))
+        low, median, high = np.quantile(limits["upper95"], [0.5 - spread, 0.5, 0.5 + spread])
+        scores |= {f"r_upper95{ending}": median, f"r_upper95{ending}_error": (high - low) / 2}
     estimate, sigma = read("r_unbounded").mean(axis=0)
     scores |= {"r_unbounded_sigma": sigma, "r_unbounded_scatter": read("r_unbounded")[:, 0].std(ddof=1)}
     if lensing is not None:
-        scores["r_bias_sigma"] = (estimate - r) / sigma
+        scores["r_bias_sigma"] = (estimate - r) / read("r_sigma_at_truth").mean()
         scores["lensing_coverage95"] = is_covered((amplitude["lo95"], amplitude["hi95"]), lensing).mean()
         if r > 0:
             scores["r_coverage95"] = is_covered((free["lo95"], free["hi95"]), r).mean()

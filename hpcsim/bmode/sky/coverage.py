@@ -1,4 +1,4 @@
-"""What a survey sees of a sky. Simulations and a user's maps become the same `Seen`, on the whole sky or a part of it.
+"""What a survey sees of a sky. Simulations and a user's maps become the same `ObservedAlm`.
 
 Pure harmonics are scaled so that a white sky keeps its spectrum. A part of the sky then differs from the whole in
 having fewer modes, and a coupling between multipoles.
@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcsim.bmode import purity
 from hpcsim.bmode.harmonics import LMIN, Modes, lmax_of, multipoles, per_mode
-from hpcsim.bmode.scales import Scales
-from hpcsim.bmode.sky import low_modes
+from hpcsim.bmode.sky import low_modes, purity
 from hpcsim.bmode.sky.footprint import WINDOW_NSIDE, Footprint
 from hpcsim.bmode.sky.low_modes import LowModes
+from hpcsim.bmode.sky.scales import Scales
 from hpcsim.bmode.transforms import rings
 
 _FINEST = 200
@@ -28,7 +27,7 @@ def reach_of(lmax: int) -> int:
     return lmax + max(17, lmax // 6)
 
 
-class Seen(NamedTuple):
+class ObservedAlm(NamedTuple):
     """Harmonics (sky, channel, mode) in µK_CMB with no beam. On the whole sky, `plain` is `pure`."""
 
     plain: Modes  # of Q and U times the even window
@@ -37,15 +36,15 @@ class Seen(NamedTuple):
         None  # pure, (sky, null, channel, mode): differences of splits, with the maps' noise
     )
 
-    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Seen:
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> ObservedAlm:
         pure = self.pure.map(function)
         plain = pure if self.plain is self.pure else self.plain.map(function)
-        return Seen(plain, pure, self.nulls and self.nulls.map(function))
+        return ObservedAlm(plain, pure, self.nulls and self.nulls.map(function))
 
-    def plus(self, other: Seen) -> Seen:
+    def plus(self, other: ObservedAlm) -> ObservedAlm:
         pure = Modes.combine(np.add, self.pure, other.pure)
         plain = pure if self.plain is self.pure else Modes.combine(np.add, self.plain, other.plain)
-        return Seen(plain, pure, self.nulls)
+        return ObservedAlm(plain, pure, self.nulls)
 
 
 class Patterns(NamedTuple):
@@ -54,9 +53,12 @@ class Patterns(NamedTuple):
     signal: np.ndarray  # its power in the pure map
     noise: np.ndarray  # (1 or channel): the same
     plain_noise: np.ndarray  # its power in the plain map, which is 1 inside the footprint
-    ratios: (
-        np.ndarray
-    )  # from the plain map to the pure one, and where it differs from that, to the sky itself
+    ratios: np.ndarray  # from the plain map to the pure one, and to the sky itself
+
+    @property
+    def total(self) -> np.ndarray:
+        """Of signal and noise together."""
+        return (self.signal + self.noise.mean(axis=0)) / 2
 
 
 class WholeSky:
@@ -121,8 +123,8 @@ class WholeSky:
         """Of a simulated sky's E or B (..., channel, mode), which is seen through `beams` (channel, ell)."""
         return alm
 
-    def see(self, sky: Modes, beams: np.ndarray) -> Seen:
-        return Seen(sky, sky)
+    def see(self, sky: Modes, beams: np.ndarray) -> ObservedAlm:
+        return ObservedAlm(sky, sky)
 
     def with_hits(self, noise: Modes, beams: np.ndarray) -> Modes:
         """Even noise (..., channel, mode) with no beam, divided by the root of the hits."""
@@ -256,11 +258,13 @@ class CutSky(WholeSky):
         after = 1 / per_mode(beams[..., : lmax - 1] * np.sqrt(self.boost) * purity.gain(multipoles(lmax)))
         return self._rings.multiply(alm, self._maps[0], lmax, 0, before, after)
 
-    def see(self, sky: Modes, beams: np.ndarray) -> Seen:
+    def see(self, sky: Modes, beams: np.ndarray) -> ObservedAlm:
         assert sky.e is not None
         lmax, fields = self.scales.lmax, np.stack([sky.e, sky.b], axis=-2) * per_mode(beams)[:, None]
         plain = self._rings.multiply(fields, self._maps[1], lmax, 2) / per_mode(beams[:, None, : lmax - 1])
-        return Seen(Modes(plain[..., 1, :], plain[..., 0, :]), sky.map(lambda field: self.pure(field, beams)))
+        return ObservedAlm(
+            Modes(plain[..., 1, :], plain[..., 0, :]), sky.map(lambda field: self.pure(field, beams))
+        )
 
     def with_hits(self, noise: Modes, beams: np.ndarray) -> Modes:
         if not self.is_uneven:

@@ -14,7 +14,7 @@ MAX_DRAWS = 200  # of d6. A set with more Galaxies takes them in turn
 
 
 class RandomGalaxy:
-    """The family of galaxy.py. Each keyword replaces the ends of the range of that name."""
+    """The family of hpcsim.bmode.galaxy. Each keyword replaces the ends of the range of that name."""
 
     def __init__(self, **ends: tuple[float, float]) -> None:
         if unknown := sorted(set(ends) - set(FAMILY)):

@@ -8,11 +8,10 @@ import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN, Modes, multipoles
 from hpcsim.bmode.instrument import Instrument
-from hpcsim.bmode.scales import Scales
-from hpcsim.bmode.sky.coverage import CutSky, Seen, WholeSky, reach_of
-from hpcsim.bmode.sky.first_mask import FirstMask
+from hpcsim.bmode.instrument.windows import gaussian_beam, pixel_window
+from hpcsim.bmode.sky.coverage import CutSky, ObservedAlm, WholeSky, reach_of
+from hpcsim.bmode.sky.scales import Scales
 from hpcsim.bmode.transforms import Transform, transform
-from hpcsim.bmode.windows import gaussian_beam, pixel_window
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +25,6 @@ class Observatory:
     lmin: int | None = None
     splits: int = 1
     cut: Callable[[], CutSky] | None = None
-    first_mask: Callable[[], FirstMask] | None = None
 
     @property
     def ell(self) -> np.ndarray:
@@ -64,14 +62,10 @@ class Observatory:
         """The common beam times the pixel window, from ell = 0 to the reach."""
         return gaussian_beam(60 * self.beam_fwhm_deg, self.reach) * pixel_window(self.nside, self.reach)
 
-    def see(self, sky: Modes) -> Seen:
+    def see(self, sky: Modes) -> ObservedAlm:
         """A simulated sky (sky, channel, mode) with no beam or window."""
         return self.coverage.see(sky, self.beams)
 
-    @property
-    def is_masked(self) -> bool:
-        return bool(self.cut or self.first_mask)
-
     @cached_property
     def mask_weights(self) -> np.ndarray:
-        return self.first_mask().weights if self.first_mask else self.coverage.weights(self.nside)
+        return self.coverage.weights(self.nside)

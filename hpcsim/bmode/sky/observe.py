@@ -26,6 +26,12 @@ def blocks(rows: range) -> list[range]:
     return [range(start, min(start + BLOCK, rows.stop)) for start in range(rows.start, rows.stop, BLOCK)]
 
 
+def first_blocks(sky_set: SkySet, most: int) -> list[range]:
+    """Those that hold the first skies of each r of a grid."""
+    each = sky_set.size // len(sky_set.grid)
+    return [block for block in blocks(range(sky_set.size)) if any(row % each < most for row in block)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ForwardModel:
     """Of one set of realizations, a block at a time. `window` is from ell = 0, and `effects` are by name.
@@ -111,7 +117,7 @@ class ForwardModel:
 
     def observe(self, block: range, cmb: Modes, foregrounds: Sequence[Modes], noise: Modes) -> Modes:
         """(realization, channel, mode) in float64, with a foreground for each. Without effects, maps add up too."""
-        from hpcsim.bmode.total import add_up
+        from hpcsim.bmode.sky.total import add_up
 
         effects = {f"effect {name}": effect for name, effect in self.effects.items()}
         if self.set.flaws and self.set.flaws.calibration:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN
-from hpcsim.bmode.sky.flaws import Flaws
 from hpcsim.bmode.sky.priors import Prior
+from hpcsim.bmode.sky.systematics import Systematics
 from hpcsim.bmode.theory import Theory
 from hpcsim.engine.streams import stream
 
@@ -31,7 +31,7 @@ class SkySet:
     noise_scatter: float = 0.0
     label: str = ""
     as_maps: bool = False  # how its CMB and noise are stored
-    flaws: Flaws | None = None
+    flaws: Systematics | None = None
     has_cmb: bool = True
     bump: tuple[int, int, float] | None = None  # a factor on BB, from one multipole to another
 

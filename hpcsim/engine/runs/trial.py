@@ -108,7 +108,7 @@ class _Rehearsal:
         return self._models[name]
 
     def train(self, name: str, ranks: int) -> Cost:
-        from hpcsim.engine.horovod import Team
+        from hpcsim.engine.horovod import Communicator
         from hpcsim.engine.training.trainer import Trainer
 
         lesson, setup = _timed(partial(self._study.lesson, name, self.reduced))
@@ -125,7 +125,7 @@ class _Rehearsal:
             schedule=replace(schedule, batch_size=share, max_epochs=1, learning_rate=0.0),
         )
         with tempfile.TemporaryDirectory() as folder:
-            trainer = Trainer(short, Team(1), device.current() or "cpu", Path(folder))
+            trainer = Trainer(short, Communicator(1), device.current() or "cpu", Path(folder))
             step = min(_timed(trainer.run_epoch)[1] for _ in range(2)) / _STEPS + _PER_EXCHANGE * (ranks > 1)
         self._models[name] = trainer.model()
         reading = 2 * _PER_BYTE * count * sum(array[0].nbytes for array in piece)

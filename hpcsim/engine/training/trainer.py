@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ChainedScheduler, CosineAnnealingLR, Linear
 from hpcsim.engine.arrays import load_arrays, save_arrays
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.files import write_json
-from hpcsim.engine.horovod import Team
+from hpcsim.engine.horovod import Communicator
 from hpcsim.engine.streams import stream
 from hpcsim.engine.training.batches import Batches
 from hpcsim.engine.training.lesson import Lesson
@@ -25,8 +25,13 @@ class Trainer:
     `folder` takes the checkpoint, from which a new trainer carries on, and the samples' scratch files.
     """
 
-    def __init__(self, lesson: Lesson, team: Team, device: str, folder: Path) -> None:
-        self.lesson, self.schedule, self.team, self.device = lesson, lesson.schedule, team, device
+    def __init__(self, lesson: Lesson, communicator: Communicator, device: str, folder: Path) -> None:
+        self.lesson, self.schedule, self.communicator, self.device = (
+            lesson,
+            lesson.schedule,
+            communicator,
+            device,
+        )
         self.checkpoint = folder / "checkpoint.safetensors"
         self.parameters = list(lesson.network.to(device).parameters())
         self.weights = torch.nn.utils.parameters_to_vector(self.parameters).detach()
@@ -36,7 +41,7 @@ class Trainer:
         self.losses: dict[str, list[float]] = {"train_loss": [], "validation_loss": []}
         self.train = Batches(lesson.train, folder / "train.samples", self.schedule.batch_size)
         self.validation = Batches(
-            lesson.validation, folder / "validation.samples", lesson.at_once * team.size
+            lesson.validation, folder / "validation.samples", lesson.at_once * communicator.size
         )
         self._resume()
         self._start_optimizer()
@@ -60,7 +65,7 @@ class Trainer:
         return self.epochs >= self.schedule.max_epochs or self.epochs_since_best >= patience
 
     def _resume(self) -> None:
-        if self.team.rank == 0:
+        if self.communicator.rank == 0:
             self.train.write()
             self.validation.write()
         if found := load_arrays(self.checkpoint):
@@ -68,7 +73,7 @@ class Trainer:
             for name, tensor in self.state.items():
                 tensor.copy_(torch.from_numpy(arrays[name]))
         for name, tensor in self.state.items():  # which also makes the others wait for the files
-            self.team.broadcast(tensor, name)
+            self.communicator.broadcast(tensor, name)
 
     def _start_optimizer(self) -> None:
         schedule, steps = self.schedule, len(self.train)
@@ -102,7 +107,7 @@ class Trainer:
         return self.lesson.loss(*(torch.from_numpy(array).to(self.device) for array in share)).sum()
 
     def run_epoch(self) -> None:
-        own = slice(self.team.rank, None, self.team.size)
+        own = slice(self.communicator.rank, None, self.communicator.size)
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
         for size, share in self.train.epoch(own, stream(self.schedule.seed, "train", "order", self.epochs)):
             gradients = []
@@ -112,7 +117,7 @@ class Trainer:
                 gradients.append(torch.cat([part.reshape(-1) for part in parts]))
                 totals[0] += loss.detach()
             self.weights.grad = sum(gradients[1:], start=gradients[0])
-            self.team.sum(self.weights.grad, "gradient")
+            self.communicator.sum(self.weights.grad, "gradient")
             if self.schedule.max_gradient_norm:
                 torch.nn.utils.clip_grad_norm_(self.weights, self.schedule.max_gradient_norm)
             self.optimizer.step()
@@ -121,7 +126,7 @@ class Trainer:
         with torch.no_grad():
             for _, share in self.validation.epoch(own):
                 totals[1] += self._loss(share)
-        self.team.sum(totals, "losses")
+        self.communicator.sum(totals, "losses")
         if not totals.isfinite().all():
             raise UserError(f"The loss is not finite in epoch {self.epochs + 1}. Lower the learning rate.")
         counts = self.train.count, self.validation.count
@@ -132,11 +137,13 @@ class Trainer:
 
     def finish(self, name: str) -> Model:
         """Train to the end. Rank 0 saves a checkpoint after each epoch, and tells of it."""
-        if self.team.rank == 0:
-            print(f"{name}: from epoch {self.epochs}, on {self.team.size} x {self.device.partition(':')[0]}")
+        if self.communicator.rank == 0:
+            print(
+                f"{name}: from epoch {self.epochs}, on {self.communicator.size} x {self.device.partition(':')[0]}"
+            )
         while not self.is_finished:
             self.run_epoch()
-            if self.team.rank == 0:
+            if self.communicator.rank == 0:
                 self._save()
                 losses = ", ".join(f"{key} {values[-1]:.5f}" for key, values in self.losses.items())
                 print(f"{name}: epoch {self.epochs}, {losses}")
@@ -150,7 +157,7 @@ class Trainer:
 
     def tidy(self) -> None:
         """Once the model is stored."""
-        self.team.sum(torch.zeros(1), "done")  # no rank looks at the files any more
-        if self.team.rank == 0:
+        self.communicator.sum(torch.zeros(1), "done")  # no rank looks at the files any more
+        if self.communicator.rank == 0:
             for path in (self.checkpoint, self.train.path, self.validation.path):
                 path.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from scipy.special import fdtrc
 from hpcsim.bmode.harmonics import LMIN, Modes, count_modes, per_mode, spectrum
 from hpcsim.bmode.inference.cleaning.angles import complex_spectra
 from hpcsim.bmode.inference.cleaning.separation import noise_fit, stacked
-from hpcsim.bmode.sky.coverage import Seen
+from hpcsim.bmode.sky.coverage import ObservedAlm
 from hpcsim.bmode.sky.observatory import Observatory
 from hpcsim.engine.streams import stream
 
@@ -52,16 +52,16 @@ class NullTests:
             self._observatory.coverage,
             stream(0, "nulls", "noise", 0),
         )
-        redness, found = np.median(observatory.instrument.redness(observatory.reach), axis=0), []
-        no_beams = np.ones((len(coverage.noise_factors), len(redness)))
+        noise_shape, found = np.median(observatory.instrument.noise_shape(observatory.reach), axis=0), []
+        no_beams = np.ones((len(coverage.noise_factors), len(noise_shape)))
         for _ in range(_SIMULATIONS):
             fields = rng.standard_normal((2, len(no_beams), count_modes(observatory.reach))) * per_mode(
-                redness**0.5
+                noise_shape**0.5
             )
             found.append(
                 coverage.pure(stacked(coverage.with_hits(Modes(*fields), no_beams))).astype(np.float32)
             )
-        expected = coverage.noise_factors * (coverage.coupling @ redness[: observatory.lmax - 1])
+        expected = coverage.noise_factors * (coverage.coupling @ noise_shape[: observatory.lmax - 1])
         return np.stack(found, axis=1) / per_mode(np.sqrt(expected, dtype=np.float32))[:, None, None]
 
     def _statistics(self, nulls: np.ndarray, template: np.ndarray) -> list[np.ndarray]:
@@ -79,7 +79,7 @@ class NullTests:
             / np.tile(np.sqrt(power), 2),
         ]
 
-    def __call__(self, sky: Seen) -> np.ndarray:
+    def __call__(self, sky: ObservedAlm) -> np.ndarray:
         """Probabilities (null, channel, test), for the first sky."""
         assert sky.nulls
         nulls, maps = stacked(sky.nulls)[0], stacked(sky.pure)[0]

@@ -6,8 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN
-
-_MODES = 100  # the weight of the data against the prior, kept low since Galaxies too turn with frequency
+from hpcsim.bmode.inference import tuning
 
 
 def complex_spectra(fields: np.ndarray, edges: Sequence[int]) -> np.ndarray:
@@ -23,7 +22,7 @@ def complex_spectra(fields: np.ndarray, edges: Sequence[int]) -> np.ndarray:
 def fit_turns(covariance: np.ndarray, depth: np.ndarray, phase_rms: float) -> np.ndarray:
     """The factors (sky, channel) that undo the errors, by making the covariance (sky, channel, channel) real."""
     whitened, cmb = covariance / depth / depth[:, None], 1 / depth
-    phases, prior = np.zeros(covariance.shape[:2]), 1 / (2 * _MODES * phase_rms**2)
+    phases, prior = np.zeros(covariance.shape[:2]), 1 / (2 * tuning.ANGLE_MODES * phase_rms**2)
     for _ in range(3):
         turned = whitened * np.exp(1j * (phases[:, None] - phases[:, :, None]))
         inverse = np.linalg.inv(turned.real)

@@ -1,66 +1,60 @@
-"""The network of `robust`: from the channel differences to a cleaned map and that map's error."""
+"""What any cleaning gives: maps with a model of their error, from which the spectrum and r follow."""
 
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from hpcsim.bmode.grid import Grid, Tables
-from hpcsim.bmode.harmonics import per_mode
-from hpcsim.bmode.inference.cleaning.judge import Errors, Judge
-from hpcsim.bmode.inference.cleaning.low import LowBlock
-from hpcsim.bmode.inference.cleaning.neighbourhoods import Neighbourhoods, needlet_bands
-from hpcsim.bmode.inference.cleaning.separation import Separated, count_components, map_unit
-from hpcsim.bmode.inference.cleaning.weigher import Weigher
-from hpcsim.bmode.inference.cleaning.weighted import WeightedSpectrum
-from hpcsim.bmode.sky.observatory import Observatory
-
-LENSING_LEVEL = 2e-6  # µK²
+from hpcsim.bmode.inference.cleaning.grid import NODES
+from hpcsim.bmode.sky.coverage import ObservedAlm, WholeSky
 
 
-class Cleaned(NamedTuple):
-    b: Tensor  # (sky, mode): pure, in the units of `Separated`
-    low: Tensor | None  # (sky, low mode)
-    filtered: Tensor  # the map at the high multipoles
-    errors: Errors
+class LowErrors(NamedTuple):
+    """Covariances of the low modes, in numpy or torch, which add up."""
+
+    noise: Any
+    steep: Any  # the diffuse residual in the first needlet band, with a red term
+    white: Any  # that in the second
+    templates: Any  # what is left of each difference
+    fitted: Any  # from the error of the ILC's weights
 
 
-class Cleaner(Tables):
-    _ratios: Tensor  # (patch, pure map and sky, pixel): from the plain map to these
-    _bands: Tensor
-    _edge_loss: Tensor
+class CleanedMaps(NamedTuple):
+    """In µK_CMB. The first axis of each array is the sky."""
 
-    def __init__(self, observatory: Observatory, width: int) -> None:
-        super().__init__()
-        coverage, ghz = observatory.coverage, observatory.instrument.frequency_ghz
-        self.grid, self.scales = grid, scales = Grid(observatory.lmax), coverage.scales
-        patterns, components = coverage.patterns(grid.theta, len(grid.phi)), count_components(len(ghz))
-        self.spectrum = WeightedSpectrum(grid, scales, patterns)
-        self.low = LowBlock(grid, coverage) if scales.has_low else None
-        self.neighbourhoods = Neighbourhoods(grid, scales, patterns.plain_noise, ghz)
-        self.weigher = Weigher(self.neighbourhoods, components, width)
-        lensing = LENSING_LEVEL / map_unit(observatory) ** 2
-        self.judge = Judge(self.spectrum, self.low, scales, patterns, components, width, lensing)
-        self.keep(
-            _ratios=grid.in_patches(patterns.ratios[: 1 + scales.has_low].transpose(1, 2, 0)),
-            _bands=per_mode(needlet_bands(scales)),
-            _edge_loss=per_mode(coverage.edge_loss),
-        )
+    b: np.ndarray  # (mode): pure harmonics
+    low: np.ndarray  # (low mode)
+    low_errors: np.ndarray  # (part, low mode, low mode): the five covariances of `LowErrors`
+    high: np.ndarray  # (noise and residual, high ell): the error's pure spectrum, under `weights`
+    weights: np.ndarray  # (node): for the spectrum at the high multipoles
+    variance: np.ndarray  # (node): the pattern of the error's power there, apart from the window and the hits
+    noise_shape: (
+        np.ndarray
+    )  # (ell): the noise's spectrum, roughly. Its root is divided out before the weights act
+    noise_spread: np.ndarray  # of the noise's level at the high multipoles, as a share
+    response: np.ndarray  # the share of the CMB's power there that the ILC keeps
+    gain_rms: np.ndarray
+    details: Mapping[str, np.ndarray] = {}  # what else the cleaning found
 
-    def forward(self, sky: Separated) -> Cleaned:
-        """The weights' mean acts on the pure harmonics, and only what varies over the sky on the plain maps."""
-        view, grid, area = self.neighbourhoods(sky), self.grid, self.spectrum.area
-        weighed = self.weigher(sky, view, area)
-        mean = torch.einsum("n,snbc->sbc", area, weighed.weights)
-        even = sky.rest + (mean @ sky.pure_b * self._bands).sum(1)
-        corners = grid.at_corners((weighed.weights - mean[:, None]).flatten(2))
-        corners = corners @ torch.view_as_real(view.fields).flatten(3)
-        varying = (corners.unflatten(3, (-1, 2)) * grid.blend[..., None]).sum(2, keepdim=True)
-        alm = grid.analyze(torch.view_as_complex(varying * self._ratios[..., None]), grid.lmax).imag
-        b, low = even + alm[:, 0] * self._edge_loss, None
-        if self.low:
-            low = (self.low.of_pure(even[:, None], sky.redness) + self.low.of_sky(alm[:, -1:], sky.redness))[
-                :, 0
-            ]
-        filtered = self.spectrum.filtered(b.detach())
-        return Cleaned(b, low, filtered, self.judge(sky, view, weighed, filtered))
+
+class Cleaner(Protocol):
+    def __call__(self, skies: ObservedAlm, /) -> Iterator[CleanedMaps]:
+        """A few skies at a time."""
+
+
+def with_known_noise(coverage: WholeSky, b: np.ndarray, noise: np.ndarray, spread: float) -> CleanedMaps:
+    """Pure harmonics (sky, mode) with no foreground, and even noise (sky, ell) whose level is known to `spread`."""
+    low, ones = coverage.low, np.ones(len(b))
+    white, high = low.response * (noise @ low.spread.T)[:, None] @ low.response.T, noise @ coverage.coupling.T
+    return CleanedMaps(
+        b=b,
+        low=b[:, : low.weights.shape[1]] @ low.weights.T,
+        low_errors=np.stack([white, *[0 * white] * 4], axis=1),
+        high=np.stack([high, 0 * high], axis=1)[..., coverage.scales.high],
+        weights=np.ones((len(b), NODES)),
+        variance=np.ones((len(b), NODES)),
+        noise_shape=np.ones_like(noise) * b.var(axis=1, keepdims=True),
+        noise_spread=spread * ones,
+        response=ones,
+        gain_rms=0 * ones,
+    )

@@ -4,14 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcsim.bmode.grid import Grid, Tables
 from hpcsim.bmode.harmonics import LMIN, count_modes, degrees_and_orders, per_mode
+from hpcsim.bmode.inference import tuning
+from hpcsim.bmode.inference.cleaning.grid import Grid, Tables
 from hpcsim.bmode.inference.cleaning.neighbourhoods import needlet_bands
 from hpcsim.bmode.sky.coverage import WholeSky
 
 
 class LowBlock(Tables):
-    """Takes what is divided by the root of `redness` (sky, ell), and gives low modes that are not."""
+    """Takes what is divided by the root of `noise_shape` (sky, ell), and gives low modes that are not."""
 
     _weights: Tensor
     _on_sky: Tensor
@@ -19,7 +20,7 @@ class LowBlock(Tables):
     _degrees: Tensor
     _gram: Tensor  # (node, mode x mode): the covariance of white noise around each node
     _bands: Tensor
-    _log_ell: Tensor
+    _red: Tensor
 
     def __init__(self, grid: Grid, coverage: WholeSky) -> None:
         super().__init__()
@@ -46,39 +47,41 @@ class LowBlock(Tables):
             _degrees=degrees_and_orders(grid.lmax)[0] - LMIN,
             _gram=grid.to_nodes(gram.flatten(2)).numpy(),
             _bands=np.array([first_band, 1 - first_band]),
-            _log_ell=np.log(degrees_and_orders(self.last_low)[0] / 5),
+            _red=(degrees_and_orders(self.last_low)[0] / tuning.RED_PIVOT) ** (tuning.RED_SLOPE / 2),
         )
 
-    def _through(self, matrix: Tensor, alm: Tensor, redness: Tensor) -> Tensor:
+    def _through(self, matrix: Tensor, alm: Tensor, noise_shape: Tensor) -> Tensor:
         count = min(matrix.shape[1], alm.shape[2])
-        alm = alm[..., :count] * redness.sqrt()[:, None, self._degrees[:count]]
+        alm = alm[..., :count] * noise_shape.sqrt()[:, None, self._degrees[:count]]
         return alm if self._is_identity else alm @ matrix[:, :count].T
 
-    def of_pure(self, alm: Tensor, redness: Tensor) -> Tensor:
+    def of_pure(self, alm: Tensor, noise_shape: Tensor) -> Tensor:
         """(sky, field, low mode), from pure harmonics (sky, field, mode)."""
-        return self._through(self._weights, alm, redness)
+        return self._through(self._weights, alm, noise_shape)
 
-    def of_sky(self, alm: Tensor, redness: Tensor) -> Tensor:
+    def of_sky(self, alm: Tensor, noise_shape: Tensor) -> Tensor:
         """The same from the harmonics of the whole sky, or from their lowest."""
-        return self._through(self._on_sky, alm, redness)
+        return self._through(self._on_sky, alm, noise_shape)
 
-    def _covariance(self, on_sky: Tensor, redness: Tensor) -> Tensor:
-        return self.of_sky(self.of_sky(on_sky, redness).mT, redness)
+    def _covariance(self, on_sky: Tensor, noise_shape: Tensor) -> Tensor:
+        return self.of_sky(self.of_sky(on_sky, noise_shape).mT, noise_shape)
 
     def covariances(
-        self, maps: Tensor, shapes: Tensor, steepness: Tensor, above: Tensor, redness: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The steep part and the white part, from maps (sky, node, 3) of the error's power.
+        self, noise: Tensor, residual: Tensor, shapes: Tensor, area: Tensor, noise_shape: Tensor
+    ) -> list[Tensor]:
+        """Of noise, the steep residual and the white one, from maps (sky, node, map) of their power.
 
-        That is in the first two bands, which have the `shapes` (sky, band, ell), and in a red term. `above` (sky) is
-        the power that a cut sky's modes take from the higher multipoles.
+        The maps are of the first two bands, whose spectra have the `shapes` (sky, band, ell). The residual has a third,
+        of a red term. A cut sky's modes also take power from the higher multipoles.
         """
-        blocks = (maps.mT.contiguous() @ self._gram).unflatten(2, (self._count, -1))
-        steep = torch.exp(self._log_ell * (0.5 * steepness.tanh() - 1.25))
-        profiles = *(shapes[:, :2, self._degrees[: self._count]] * self._bands).sqrt().unbind(1), steep
-        first, second, red = (
-            block * profile[:, None] * profile[..., None]
-            for block, profile in zip(blocks.unbind(1), profiles, strict=True)
+        maps = torch.cat([noise, residual], dim=2).mT.contiguous()
+        bands = (shapes[:, :2, self._degrees[: self._count]] * self._bands).sqrt().unbind(1)
+        first, second, steep, white, red = (
+            block.unflatten(1, (self._count, -1)) * (profile[..., None, :] * profile[..., None])
+            for block, profile in zip((maps @ self._gram).unbind(1), (*bands, *bands, self._red), strict=True)
         )
-        higher = (above * redness[:, self.last_low])[:, None, None] * self._above
-        return self._covariance(first + red, redness), self._covariance(second, redness) + higher
+        parts = [self._covariance(part, noise_shape) for part in (first + second, steep + red, white)]
+        if not self._is_identity:
+            above = (maps @ area * noise_shape[:, self.last_low, None])[..., None, None] * self._above
+            parts[0], parts[2] = parts[0] + above[:, 1], parts[2] + above[:, 3]
+        return parts

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcsim.bmode.grid import Grid, Tables
 from hpcsim.bmode.harmonics import LMIN, multipoles
+from hpcsim.bmode.inference import tuning
+from hpcsim.bmode.inference.cleaning.grid import Grid, Tables
 from hpcsim.bmode.inference.cleaning.separation import Separated
-from hpcsim.bmode.scales import Scales
+from hpcsim.bmode.sky.scales import Scales
 
 BANDS = 3
 
@@ -22,14 +23,6 @@ class Layout(NamedTuple):
     jitter: float  # of the noise, added to each variance
 
 
-def layout_of(scales: Scales) -> Layout:
-    """The lowest multipoles have too few modes for covariances of their own."""
-    if scales.has_low:
-        places = (((0, 1, 2), 60), ((0, 1, 2), 25), ((1,), 45), ((2,), 25))
-        return Layout(places, ((0, 1, 2), (0, 1, 2, 3), (1, 3)), 0.3)
-    return Layout((((0,), 60), ((1,), 60), ((2,), 60), ((0, 1), 30)), ((0, 3), (1, 3), (2,)), 0.01)
-
-
 def rising(lmax: int, start: float, end: float) -> np.ndarray:
     """A smooth step in ell, from 0 to 1."""
     return np.sin(np.pi / 2 * np.clip((multipoles(lmax) - start) / (end - start), 0, 1)) ** 2
@@ -38,9 +31,9 @@ def rising(lmax: int, start: float, end: float) -> np.ndarray:
 def needlet_bands(scales: Scales) -> np.ndarray:
     """(band, ell), which add up to 1."""
     lmin, lmax = scales.lmin, scales.lmax
-    middle, high = lmin * (lmax / lmin) ** np.array([0.5, 0.9])
+    middle, high = lmin * (lmax / lmin) ** np.array(tuning.BAND_PEAKS_WITHOUT_LOW)
     if scales.has_low:
-        middle, high = max(min(9, lmax / 3), lmin + 1), min(22, lmax * 2 / 3)
+        middle, high = np.minimum(tuning.BAND_PEAKS, [lmax / 3, 2 * lmax / 3]).clip(lmin + 1)
     steps = [np.ones(lmax - 1), rising(lmax, lmin, middle), rising(lmax, middle, high), np.zeros(lmax - 1)]
     return -np.diff(steps, axis=0)
 
@@ -84,7 +77,8 @@ class Neighbourhoods(Tables):
 
     def __init__(self, grid: Grid, scales: Scales, pattern: np.ndarray, ghz: np.ndarray) -> None:
         super().__init__()
-        self.grid, self.layout, bands = grid, layout_of(scales), needlet_bands(scales)
+        self.layout = Layout(*tuning.NEIGHBOURHOODS if scales.has_low else tuning.NEIGHBOURHOODS_WITHOUT_LOW)
+        self.grid, bands = grid, needlet_bands(scales)
         modes = (2 * multipoles(grid.lmax) + 1) * (multipoles(grid.lmax) >= scales.lmin)
         self._sums = sorted({summed for summed, _ in self.layout.places} | {(band,) for band in range(BANDS)})
         self._lowest = [scales.lmin - LMIN + step for step in (0, 2, 6)]
@@ -158,7 +152,7 @@ class Neighbourhoods(Tables):
             shares @ self._frequency.abs(),
             band_power.log() / 5,
             (noise @ sky.weights.mT**2).log(),
-            sky.redness[:, self._lowest].log() / 3,
+            sky.noise_shape[:, self._lowest].log() / 3,
         ]
         return View(
             fields,

@@ -9,14 +9,11 @@ from scipy.special import digamma
 
 from hpcsim.bmode.harmonics import LMIN, multipoles
 from hpcsim.bmode.ilc import bin_averages, ilc_weights
+from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.sky.coverage import WholeSky
 
 _LEAST_BINS, _MOST_RANK = 7, 10
-_COMMON, _OWN = np.array([0.6, 4.0, 0.7]), np.array([0.3, 1.5, 0.4])  # the prior's widths: level, knee, slope
-_NO_KNEE, _SLOPE = -4.0, 2.0  # its centre where the table has no knee
-# Of the foregrounds' rank, at each step. A rank that is high at first would take a noisy channel for a foreground.
-_RANK_SHARES = (0.6, 0.6, 0.7, 0.8, 0.8, 0.9, 0.9, 0.9, 0.9)
 _ROUGH_STEPS = 4
 
 
@@ -37,7 +34,7 @@ class NoiseFit:
         self.modes = (
             2 * np.diff(np.square(self.edges)) * (self.averages @ coverage.edge_loss**2) * coverage.share
         )
-        even = instrument.noise_spectra(lmax) / instrument.redness(lmax)
+        even = instrument.noise_spectra(lmax) / instrument.noise_shape(lmax)
         self.depth = np.sqrt(even[:, 0] * coverage.noise_factors[:, -1])
         self._mixing = (self.averages * (even * coverage.noise_factors)[:, None]) @ coverage.coupling
         # The low modes take the sky's own noise, and the high spectrum that of the pure harmonics.
@@ -46,11 +43,13 @@ class NoiseFit:
         self._coupling = np.where(is_high, coverage.coupling.T, np.eye(lmax - 1))
         visible = np.linalg.inv(np.eye(channels) + foregrounds / np.outer(self.depth, self.depth)).diagonal()
         self._trust = np.minimum(visible / np.median(visible), 1) ** 2
-        slope = np.where(has_knee := instrument.ell_knee > 0, instrument.alpha_knee, _SLOPE)
-        knee = np.where(has_knee, slope * np.log(instrument.ell_knee.clip(0.1) / (2 * lmin)), _NO_KNEE)
+        slope = np.where(has_knee := instrument.ell_knee > 0, instrument.alpha_knee, tuning.KNEE_SLOPE)
+        knee = np.where(has_knee, slope * np.log(instrument.ell_knee.clip(0.1) / (2 * lmin)), tuning.NO_KNEE)
         self._centre = np.array([np.zeros(channels), knee, slope])
-        prior = np.kron(np.diag(_COMMON**2), np.ones((channels, channels)))
-        self._precision = np.linalg.inv(prior + np.kron(np.diag(_OWN**2), np.eye(channels)))
+        prior = np.kron(np.diag(np.square(tuning.NOISE_PRIOR_COMMON)), np.ones((channels, channels)))
+        self._precision = np.linalg.inv(
+            prior + np.kron(np.diag(np.square(tuning.NOISE_PRIOR_OWN)), np.eye(channels))
+        )
 
     def components(self, spectra: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Channel weights that are uncorrelated in the noise (sky, bin, channel), with noisy bins weighted down.
@@ -80,12 +79,12 @@ class NoiseFit:
     def __call__(self, spectra: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The noise by bin (sky, bin, channel) and by multipole (sky, channel, ell)."""
         return self._fit(
-            spectra, [max(round(share * self._rank), 2) for share in _RANK_SHARES], self._trust, 1
+            spectra, [max(round(share * self._rank), 2) for share in tuning.RANK_SHARES], self._trust, 1
         )
 
     def of_nulls(self, nulls: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The same from the mean cross spectra of `count` nulls, which hold nothing but noise."""
-        return self._fit(nulls, [0] * len(_RANK_SHARES), np.ones(1), count)
+        return self._fit(nulls, [0] * len(tuning.RANK_SHARES), np.ones(1), count)
 
     def excess(self, spectra: np.ndarray, nulls: np.ndarray, count: int, noise: np.ndarray) -> np.ndarray:
         """(sky, ell): the noise that an ILC takes from the nulls, over the fitted, as far as that is significant.

@@ -10,25 +10,21 @@ import numpy as np
 
 from hpcsim.bmode.emission import ame_spectrum, dust_spectrum, synchrotron_spectrum
 from hpcsim.bmode.harmonics import Modes, count_modes, multipoles, per_mode
+from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.inference.cleaning.angles import combine_turned, complex_spectra, fit_turns
-from hpcsim.bmode.inference.cleaning.checks import Checks
 from hpcsim.bmode.inference.cleaning.noise import NoiseFit
 from hpcsim.bmode.instrument import Instrument
-from hpcsim.bmode.sky.coverage import Seen
+from hpcsim.bmode.sky.coverage import ObservedAlm
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.sky.low_modes import count_dense
 from hpcsim.bmode.sky.observatory import Observatory
 
-MAX_COMPONENTS = 10
-# µK_RJ² of dust at 353 GHz, at the highest multipoles and at the lowest. Each gives typical slopes.
-_FAMILY_POWERS = (0.02, 1.0)
-SLOPES = 2 + len(_FAMILY_POWERS)
-_SLOPE_VARIANCE = 6.4  # of the slope that is fitted on one mode of pure noise
+SLOPES = 2 + len(tuning.FAMILY_POWERS)
 _LEAST_ANGLE_DEG = 0.05
 
 
 def count_components(channels: int) -> int:
-    return min(MAX_COMPONENTS, channels - 1)
+    return min(tuning.MAX_COMPONENTS, channels - 1)
 
 
 def map_unit(observatory: Observatory) -> float:
@@ -50,17 +46,17 @@ def noise_fit(observatory: Observatory) -> NoiseFit:
 
 
 class Separated(NamedTuple):
-    """Of a batch of skies. Harmonics are divided by the root of `redness`, so that their noise is nearly white.
+    """Of a batch of skies. Harmonics are divided by the root of `noise_shape`, so that their noise is nearly white.
 
     The differences are in units of their noise. Whatever holds the CMB is in `map_unit`.
     """
 
     differences: Any  # (component, E and B, mode), plain, brightest first
-    rest: Any  # (mode): the ILC's pure B
-    templates: Any  # (component + 1, dense mode): each adds to `rest` with a unit Gaussian amplitude
-    weights: Any  # (1 + component, channel): of `rest` and the differences, on channels over their depth
+    ilc_alm: Any  # (mode): the ILC's pure B
+    templates: Any  # (component + 1, dense mode): each adds to `ilc_alm` with a unit Gaussian amplitude
+    weights: Any  # (1 + component, channel): of `ilc_alm` and the differences, on channels over their depth
     noise: Any  # (channel, ell), in units of the depth squared
-    redness: Any  # (ell)
+    noise_shape: Any  # (ell)
     power: Any  # (component): of B at the high multipoles
     slopes: Any  # (SLOPES, component): of the ILC on each difference: fitted, best, and typical
     pure: Any = None  # (component, mode): the differences' pure B, on a cut sky
@@ -68,13 +64,6 @@ class Separated(NamedTuple):
     @property
     def pure_b(self) -> Any:
         return self.differences[:, :, 1] if self.pure is None else self.pure
-
-
-class Findings(NamedTuple):
-    """What the network is not told, for each sky."""
-
-    angle_deg: np.ndarray  # (sky, estimate and its error): the common error of the polarization angles
-    checks: np.ndarray  # packed
 
 
 def _typical_spectra(instrument: Instrument) -> np.ndarray:
@@ -110,12 +99,12 @@ class Separator:
         upper = np.array(self._fit.edges[1:]) > scales.lmax // 2
         shares = self._fit.modes * np.array([np.ones(len(upper)), upper])
         self._check_shares = shares / shares.sum(axis=1, keepdims=True)
-        self._check_noise = self._check_shares[1] @ self._fit.averages @ observatory.noise.T
+        self.finest_noise = self._check_shares[1] @ self._fit.averages @ observatory.noise.T
         self._phase = 2 * np.radians(max(calibration.angle_rms_deg, _LEAST_ANGLE_DEG))
         self._common_phase = np.hypot(2 * np.radians(calibration.common_angle_rms_deg), 3 * self._phase)
         solved = [
             np.linalg.inv(p * _typical_spectra(instrument) + np.diag(self.depth**2)).sum(1)
-            for p in _FAMILY_POWERS
+            for p in tuning.FAMILY_POWERS
         ]
         self._typical_weights = np.array([weights / weights.sum() for weights in solved])
 
@@ -128,11 +117,11 @@ class Separator:
         mode, combination = {"mode": count_modes(lmax)}, {"combination": count_components(channels) + 1}
         axes = Separated(
             differences=component | {"field": 2} | mode,
-            rest=mode,
+            ilc_alm=mode,
             templates=combination | {"dense_mode": count_dense(observatory.scales, is_cut=is_cut)},
             weights=combination | channel,
             noise=channel | ell,
-            redness=ell,
+            noise_shape=ell,
             power=component,
             slopes={"slope": SLOPES} | component,
             pure=component | mode if is_cut else None,
@@ -152,24 +141,27 @@ class Separator:
         excess = self._fit.excess(spectra, own, count, binned)
         return binned * (excess @ self._fit.averages.T)[..., None], noise * excess[:, None]
 
-    def __call__(self, sky: Seen) -> tuple[Separated, Findings]:
+    def __call__(self, sky: ObservedAlm) -> tuple[Separated, dict[str, np.ndarray]]:
+        """And what the network is not told: the common `angle_deg` (sky, estimate and error), and the channels'
+        `covariances` (sky, over all multipoles and over the highest, channel, channel)."""
         fields = stacked(sky.pure)
         spectra = complex_spectra(fields, self._fit.edges)
         whole, finest = np.einsum("ab,sbcd->ascd", self._check_shares, spectra)
         turns = fit_turns(whole, self.depth, self._phase)
         products = turns[:, :, None] * turns[:, None].conj()
-        checks = Checks.measure((whole * products).real, (finest * products).real, self._check_noise)
         spectra = (spectra * products[:, None]).real.copy()
         binned, noise = self._noise(spectra, sky.nulls, products)
         keeping, removing, _ = self._fit.components(spectra, binned)
         removing, typical = self._chosen(keeping, removing)
-        redness = np.einsum("sc,scl->sl", keeping**2, noise)
-        redness /= keeping**2 @ self._fit.white
-        redness /= redness[:, -1:]
-        shares = ((removing**2 @ noise / redness[:, None]) @ self._shares)[:, None] ** -0.5  # for unit noise
+        noise_shape = np.einsum("sc,scl->sl", keeping**2, noise)
+        noise_shape /= keeping**2 @ self._fit.white
+        noise_shape /= noise_shape[:, -1:]
+        shares = ((removing**2 @ noise / noise_shape[:, None]) @ self._shares)[
+            :, None
+        ] ** -0.5  # for unit noise
         removing = removing * shares.mT
         mixing = np.concatenate([keeping[:, None] / self.unit, removing], axis=1)
-        whitening = per_mode(redness**-0.5)[:, None, None]
+        whitening = per_mode(noise_shape**-0.5)[:, None, None]
         mixed = combine_turned(mixing * turns[:, None], fields) * whitening
         rest, fitted, templates, angle = self._regress(mixed[:, 0], mixed[:, 1:])
 
@@ -182,15 +174,15 @@ class Separator:
             plain = combine_turned(removing * turns[:, None], stacked(sky.plain)) * whitening
         return Separated(
             differences=plain * (sign.mT[..., None] * self._used),
-            rest=rest,
+            ilc_alm=rest,
             templates=templates,
             weights=weights * self.depth,
-            noise=noise / redness[:, None] / self.depth[:, None] ** 2,
-            redness=redness,
+            noise=noise / noise_shape[:, None] / self.depth[:, None] ** 2,
+            noise_shape=noise_shape,
             power=power,
             slopes=slopes * sign,
             pure=mixed[:, 1:, 1] * sign.mT if self._is_cut else None,
-        ), Findings(angle, checks.pack())
+        ), {"angle_deg": angle, "covariances": (np.stack([whole, finest], axis=1) * products[:, None]).real}
 
     def _chosen(self, keeping: np.ndarray, removing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The differences to keep, and the slope (sky, power, component) that typical spectra have on each.
@@ -200,7 +192,7 @@ class Separator:
         """
         laws = np.linalg.inv(np.concatenate([keeping[:, None], removing], axis=1) * self.depth)[..., 1:]
         slopes = -(self._typical_weights * self.depth) @ laws / self.unit
-        bright = max(self.components - len(_FAMILY_POWERS) - (self.components == removing.shape[1]), 2)
+        bright = max(self.components - len(tuning.FAMILY_POWERS) - (self.components == removing.shape[1]), 2)
         faint = np.linalg.qr(slopes[..., bright:].mT, "complete")[0].mT[:, : self.components - bright]
         return (
             np.concatenate([removing[:, :bright], faint @ removing[:, bright:]], axis=1),
@@ -210,7 +202,8 @@ class Separator:
     def _slopes(self, fitted: np.ndarray, power: np.ndarray, typical: np.ndarray) -> np.ndarray:
         """Noise dilutes the fitted slope of a faint difference. Its true slope then leans on the typical one."""
         guess, signal = typical.mean(axis=1), np.maximum(1 - 1 / power, 0)
-        trust = (0.1 + 0.3 * abs(guess)) ** 2 * power * self.modes / _SLOPE_VARIANCE
+        floor, share = tuning.SLOPE_SCATTER
+        trust = (floor + share * abs(guess)) ** 2 * power * self.modes / tuning.SLOPE_VARIANCE
         best = (guess + trust * signal * fitted) / (1 + trust * signal**2)
         return np.concatenate([fitted[:, None], best[:, None], typical], axis=1)
 

@@ -9,7 +9,6 @@ import numpy as np
 from scipy.linalg import eigh
 from scipy.special import chdtrc, softmax
 
-from hpcsim.bmode.cross import CrossSpectra, as_matrices, as_pairs
 from hpcsim.bmode.inference.likelihood.foregrounds import Foregrounds, Moments, Prior
 from hpcsim.bmode.inference.likelihood.peak import (
     LENSING,
@@ -22,6 +21,7 @@ from hpcsim.bmode.inference.likelihood.peak import (
     inner,
 )
 from hpcsim.bmode.inference.likelihood.posterior import Fit, Posterior, cell_edges, mixture, normalised
+from hpcsim.bmode.sky.cross import CrossSpectra, as_matrices, as_pairs
 from hpcsim.engine.report.intervals import POOR_FIT
 
 _UNFITTED = 0.1  # the least share of a pattern that the fit must leave, for the pooled test to count it

@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 from scipy.linalg import block_diag
 
-from hpcsim.bmode.cross import CrossSpectra, pairs
 from hpcsim.bmode.emission import DUST_GHZ, KELVIN_PER_GHZ, SYNCHROTRON_GHZ, cmb_spectrum
 from hpcsim.bmode.instrument.passbands import quadrature
+from hpcsim.bmode.sky.cross import CrossSpectra, pairs
 
 PIVOT = 80  # the multipole of every amplitude
 _DECORRELATION_GHZ = 217.0, 353.0  # between which `delta_dust` is the correlation
@@ -135,7 +135,7 @@ class Moments(_DustAndSynchrotron):
     """Spectral indices that vary over the sky, to second order, and power laws from which each bin may depart.
 
     Nothing is held positive: on a simple sky that would bias r low. The variances have wide priors, since narrow ones
-    bias it high. The other widths are about the spread of the fits to the Galaxies of galaxy.py.
+    bias it high. The other widths are about the spread of the fits to random Galaxies.
     """
 
     priors: Mapping[str, Prior] = {

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcsim.bmode.cross import CrossSpectra, as_matrices, as_pairs
 from hpcsim.bmode.inference.likelihood.foregrounds import Foregrounds, Prior
 from hpcsim.bmode.inference.likelihood.residuals import Whitener, of_matrices, residuals_of
+from hpcsim.bmode.sky.cross import CrossSpectra, as_matrices, as_pairs
 
 R, LENSING = 0, 1
 _DERIVATIVE_STEP = 1e-5  # as a share of the prior's width

@@ -8,7 +8,7 @@ from scipy.interpolate import CubicSpline, PPoly
 from scipy.special import logsumexp, ndtr, softmax
 
 from hpcsim.bmode.harmonics import LMIN, multipoles
-from hpcsim.bmode.inference.likelihood.cleaned import LEVELS, Expansion, Likelihood
+from hpcsim.bmode.inference.likelihood.cleaned import Expansion, Likelihood
 from hpcsim.bmode.theory import Theory
 from hpcsim.engine.report.intervals import LIMITS
 
@@ -106,7 +106,12 @@ def _tau_scaling(priors: Priors, r: float, lmin: int) -> float:
 
 
 def _over_tau(
-    expansion: Expansion, nodes: np.ndarray, lensing: np.ndarray, r: np.ndarray, scaling: float
+    expansion: Expansion,
+    levels: np.ndarray,
+    nodes: np.ndarray,
+    lensing: np.ndarray,
+    r: np.ndarray,
+    scaling: float,
 ) -> tuple[np.ndarray, ...]:
     """The likelihood at each r, and the mean and the variance of lensing, which is `lensing` at each node.
 
@@ -115,7 +120,7 @@ def _over_tau(
     """
     steps = np.repeat(_STEPS, len(nodes))
     each = Expansion(*(np.concatenate([part] * len(_STEPS)) for part in expansion))
-    value, mean, variance = each.fixed([steps, steps**2 / 2]).integrated()
+    value, mean, variance = each.fixed([steps, steps**2 / 2]).integrated(levels)
     at_nodes = np.array([value, np.tile(lensing, len(_STEPS)) + mean[:, -1], variance[:, -1]])
     logs, means, variance = _between(
         nodes, at_nodes.reshape(3, len(_STEPS), -1), np.outer(np.exp(scaling * _STEPS), r)
@@ -135,13 +140,14 @@ def fit(likelihood: Likelihood, priors: Priors) -> Fit:
     nodes = cell_edges(priors.r_max * reach, _NODES - 1)
     tensors = priors.theory.spectrum(nodes, lensing=0)
 
-    # A first pass finds the values about which to expand.
-    shape = priors.theory.spectrum(1e-3, lensing=0)
-    rough = likelihood.expand(priors.lensing * lensing, tensors, shape, np.zeros(LEVELS), [(lensing, 0.0)])
-    value, steps, _ = rough.integrated()
-    masses = softmax(value) * np.gradient(nodes)
-    step, near = np.average(steps, axis=0, weights=masses), max(np.average(nodes, weights=masses), R_SCALE)
-    levels = likelihood.moved(np.zeros(LEVELS), step)
+    # Two passes over a few nodes find the values about which to expand.
+    shape, levels, few = priors.theory.spectrum(1e-3, lensing=0), likelihood.predicted, slice(None, None, 3)
+    for _ in range(2):
+        rough = likelihood.expand(priors.lensing * lensing, tensors[few], shape, levels, [(lensing, 0.0)])
+        value, steps, _ = rough.integrated(levels)
+        masses = softmax(value) * np.gradient(nodes[few])
+        step, near = np.average(steps, axis=0, weights=masses), np.average(nodes[few], weights=masses)
+        levels, near = likelihood.moved(levels, step), max(near, R_SCALE)
 
     # Tensor modes look like lensing above the bump. The series follows that valley, so steps in lensing stay small.
     at_near = priors.theory.spectrum(near, lensing=0)
@@ -151,8 +157,8 @@ def fit(likelihood: Likelihood, priors: Priors) -> Fit:
     parameters = [(lensing, 0.0), (tensors * reshaping, 1.0), (tensors * reshaping**2, 0.0)]
     series = tensors - alike[:, None] * lensing
     expansion = likelihood.expand(total * lensing, series, at_near - own * lensing, levels, parameters)
-    density, means, variances = _over_tau(expansion, nodes, total - alike, r, scaling)
-    at_nodes = expansion.fixed([priors.lensing - total + alike, 0 * nodes, 0 * nodes]).integrated()[0]
+    density, means, variances = _over_tau(expansion, levels, nodes, total - alike, r, scaling)
+    at_nodes = expansion.fixed([priors.lensing - total + alike, 0 * nodes, 0 * nodes]).integrated(levels)[0]
     fixed = _between(nodes, at_nodes[None, None], r[None])[0, 0]
     free = normalised(edges, density)
     return Fit(free, mixture(free.masses, means, variances), normalised(edges, softmax(fixed)))

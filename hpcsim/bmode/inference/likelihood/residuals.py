@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg.lapack import dtrtri
 
-from hpcsim.bmode.cross import CrossSpectra, as_matrices, as_pairs
+from hpcsim.bmode.sky.cross import CrossSpectra, as_matrices, as_pairs
 
 _STEP = 1e-5  # of a derivative, as a share of the largest error that it meets
 

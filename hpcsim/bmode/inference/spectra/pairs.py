@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcsim.bmode.cross import CrossSpectra, as_matrices, as_pairs, bands_of, pairs
 from hpcsim.bmode.harmonics import LMIN, Modes, per_mode
 from hpcsim.bmode.ilc import bin_averages
 from hpcsim.bmode.inference.cleaning.angles import complex_spectra
 from hpcsim.bmode.inference.cleaning.separation import noise_fit, stacked
+from hpcsim.bmode.sky.cross import CrossSpectra, as_matrices, as_pairs, bands_of, pairs
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.sky.observatory import Observatory
 

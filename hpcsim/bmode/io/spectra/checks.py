@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.linalg.lapack import dpotrf
 
-from hpcsim.bmode.cross import CrossSpectra, as_matrices
+from hpcsim.bmode.sky.cross import CrossSpectra, as_matrices
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import did_you_mean
 

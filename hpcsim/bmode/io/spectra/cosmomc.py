@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcsim.bmode.cross import CrossSpectra, padded, pairs
 from hpcsim.bmode.harmonics import LMIN, multipoles
 from hpcsim.bmode.io.spectra.checks import chosen_channels
+from hpcsim.bmode.sky.cross import CrossSpectra, padded, pairs
 from hpcsim.engine.errors import UserError
 
 _CAMB_BB = 3  # the column, after ell, TT and EE

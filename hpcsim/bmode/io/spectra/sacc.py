@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hpcsim.bmode.cross import CrossSpectra, padded, pairs
 from hpcsim.bmode.harmonics import LMIN
 from hpcsim.bmode.io.spectra.checks import chosen_channels
+from hpcsim.bmode.sky.cross import CrossSpectra, padded, pairs
 from hpcsim.engine.errors import UserError
 
 _PER_GHZ = {"ghz": 1, "mhz": 1e3, "hz": 1e9}

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hpcsim.bmode.cross import CrossSpectra, as_pairs
 from hpcsim.bmode.inference.likelihood.cross import CrossFit, FitOptions, fit_spectra
 from hpcsim.bmode.inference.likelihood.foregrounds import MODELS, Bands, Foregrounds, Prior, Values
 from hpcsim.bmode.inference.likelihood.peak import Templates
@@ -17,6 +16,7 @@ from hpcsim.bmode.io.spectra.checks import checked
 from hpcsim.bmode.io.spectra.cosmomc import read_camb_bb, read_dataset
 from hpcsim.bmode.io.spectra.sacc import read_sacc
 from hpcsim.bmode.pipeline.fit.settings import FitSettings
+from hpcsim.bmode.sky.cross import CrossSpectra, as_pairs
 from hpcsim.bmode.theory import CAMB_LMAX, compute_theory
 from hpcsim.engine.arrays import cached
 from hpcsim.engine.errors import UserError

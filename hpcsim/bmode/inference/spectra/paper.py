@@ -72,7 +72,7 @@ class PaperNetwork(nn.Module):
 
 
 def paper_input(observatory: Observatory, read: Read) -> np.ndarray:
-    return np.log(read("pseudo_cl_ilc" if observatory.is_masked else "cl_ilc"))
+    return np.log(read("pseudo_cl_ilc" if observatory.cut else "cl_ilc"))
 
 
 def paper_network(observatory: Observatory) -> PaperNetwork:

@@ -12,7 +12,7 @@ _LOWEST_KNEE = 0.05  # of the highest
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flaws:
+class Systematics:
     """In a family, each is anything from absent to its full size. Otherwise it has just that size."""
 
     is_family: bool = False
@@ -37,4 +37,4 @@ class Flaws:
         if self.is_family:
             draw = rng.uniform(-0.2, 2.2, (count, 1, 1))
             knee *= _LOWEST_KNEE ** draw.clip(0) * (draw < 1)
-        return depth * np.sqrt(1 + (knee / multipoles(lmax)) ** slope / instrument.redness(lmax))
+        return depth * np.sqrt(1 + (knee / multipoles(lmax)) ** slope / instrument.noise_shape(lmax))

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from hpcsim.bmode.grid import NODES
+from hpcsim.bmode.inference import tuning
+from hpcsim.bmode.inference.cleaning.grid import NODES
 from hpcsim.bmode.inference.cleaning.layers import Layers, quiet_linear
 from hpcsim.bmode.inference.cleaning.neighbourhoods import BANDS, Neighbourhoods, View
 from hpcsim.bmode.inference.cleaning.separation import SLOPES, Separated
 
 
-class Weighed(NamedTuple):
+class Weights(NamedTuple):
     weights: Tensor  # (sky, node, band, component), to add to the ILC's
-    local: Tensor  # the state of each node
-    overall: Tensor  # and of each sky
+    state: Tensor  # (sky, node, width)
 
 
-class Weigher(nn.Module):
+class WeightNetwork(nn.Module):
     def __init__(self, neighbourhoods: Neighbourhoods, components: int, width: int) -> None:
         super().__init__()
         places, self._used, _ = neighbourhoods.layout
@@ -40,7 +40,7 @@ class Weigher(nn.Module):
         ways = torch.cat([best - fitted, (typical - best) / sky.power[:, None]], dim=1)
         return ways[:, 0] + (self.slopes(silu(overall)).view_as(ways) * ways).sum(1)
 
-    def forward(self, sky: Separated, view: View, area: Tensor) -> Weighed:
+    def forward(self, sky: Separated, view: View, area: Tensor) -> Weights:
         overall = self.overall_in(view.overall)
         change = self._change(sky, overall)
         unbiased = sky.weights[:, :1] - change[:, None] @ sky.weights[:, 1:]
@@ -59,7 +59,8 @@ class Weigher(nn.Module):
         for used in self._used:
             weights = -(1 + next(direct)) * changes
             for index in used:
-                gated = (1 / len(used) + next(wiener) / 2) * whitened[:, index] + 0.15 * next(free)
+                gated = (1 / len(used) + tuning.WIENER_GATE * next(wiener)) * whitened[:, index]
+                gated = gated + tuning.FREE_GATE * next(free)
                 weights = weights + (gated[:, None] * view.whitening[:, :, index]).sum(0)
             bands.append(weights)
-        return Weighed(torch.stack(bands).permute(2, 0, 1).unflatten(0, (-1, NODES)), hidden, overall)
+        return Weights(torch.stack(bands).permute(2, 0, 1).unflatten(0, (-1, NODES)), hidden)

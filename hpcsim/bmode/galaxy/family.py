@@ -1,4 +1,4 @@
-"""A family of random polarized Galaxies, made of Gaussian fields and no template.
+"""The components of a random Galaxy.
 
 FAMILY holds its ranges. docs/galaxies.md shows that table, and a run records it.
 """
@@ -20,9 +20,9 @@ from hpcsim.bmode.emission import (
     modified_black_body,
     synchrotron_spectrum,
 )
+from hpcsim.bmode.galaxy.fields import FieldBatch, FieldSampler, Later, nside_for, rms_of, unit_rms
 from hpcsim.bmode.harmonics import Modes
 from hpcsim.bmode.instrument import Instrument
-from hpcsim.bmode.painter import Canvas, Later, Painter, nside_for, rms_of, unit_rms
 from hpcsim.bmode.transforms import rough_transform
 from hpcsim.engine.device import Array, fetch, namespace
 
@@ -101,7 +101,7 @@ _BATCH_PIXELS = 50_000  # of the Galaxies that are painted at once
 # Each component draws its numbers, and returns the function that paints it.
 
 
-def _dust_layer(paint: Painter, beta_scatter: float) -> Callable[[Array], Emission]:
+def _dust_layer(paint: FieldSampler, beta_scatter: float) -> Callable[[Array], Emission]:
     pattern = paint.variation(slope := paint.draw("dust_variation_slope"))
     mean_beta, link, other = paint.draw("dust_beta"), paint.draw("dust_kelvin_link"), paint.variation(slope)
     mean_kelvin, kelvin_scatter = paint.draw("dust_kelvin"), paint.draw("dust_kelvin_scatter")
@@ -117,7 +117,7 @@ def _dust_layer(paint: Painter, beta_scatter: float) -> Callable[[Array], Emissi
     return painted
 
 
-def _decorrelation(paint: Painter, slope: float) -> Callable[[Array], Emission]:
+def _decorrelation(paint: FieldSampler, slope: float) -> Callable[[Array], Emission]:
     """Dust with other angles, which makes the correlation with 353 GHz about 1 - x²/2, x = ln(nu/353)/length."""
     length, patterns = paint.draw("decorrelation_length"), [paint.pattern(slope) for _ in range(2)]
 
@@ -133,7 +133,7 @@ def _decorrelation(paint: Painter, slope: float) -> Callable[[Array], Emission]:
     return painted
 
 
-def _synchrotron(paint: Painter, angles: Later) -> Callable[[], Emission]:
+def _synchrotron(paint: FieldSampler, angles: Later) -> Callable[[], Emission]:
     draw, envelope, clumps = paint.draw, paint.envelope("synchrotron"), paint.clumps()
     own = paint.blend(angles, draw("synchrotron_alignment"), draw("synchrotron_slope"))
     rms = SYNCHROTRON_RMS * draw("synchrotron_amplitude")
@@ -147,7 +147,7 @@ def _synchrotron(paint: Painter, angles: Later) -> Callable[[], Emission]:
     return painted
 
 
-def _ame(paint: Painter) -> Callable[[Array], Emission]:
+def _ame(paint: FieldSampler) -> Callable[[Array], Emission]:
     draw, rms, clumps = paint.draw, paint.draw("ame_amplitude"), paint.clumps()
     mean, scatter = math.log(draw("ame_peak_ghz")), draw("ame_peak_scatter")
     variation, width = paint.variation(draw("ame_variation_slope")), draw("ame_width")
@@ -159,8 +159,10 @@ def _ame(paint: Painter) -> Callable[[Array], Emission]:
     return painted
 
 
-def _galaxy(canvas: Canvas, rng: np.random.Generator, family: Mapping[str, Range]) -> Callable[[], Emission]:
-    paint = Painter(canvas, rng, lambda name: family[name].draw(rng))
+def _galaxy(
+    canvas: FieldBatch, rng: np.random.Generator, family: Mapping[str, Range]
+) -> Callable[[], Emission]:
+    paint = FieldSampler(canvas, rng, lambda name: family[name].draw(rng))
     draw, count = paint.draw, family["dust_layers"]
     slope, envelope, clumps = draw("dust_slope"), paint.envelope("dust"), paint.clumps()
     angles = cache(paint.pattern(slope))
@@ -189,7 +191,7 @@ def paint_galaxies(
     family: Mapping[str, Range] = FAMILY,
 ) -> Array:
     """Harmonics (Galaxy, channel, E and B, mode) in µK_CMB with no beam, on the current device."""
-    canvas = Canvas(lmax)
+    canvas = FieldBatch(lmax)
     galaxies, like = [_galaxy(canvas, rng, family) for rng in rngs], canvas.coordinates
     shape = len(rngs), len(instrument), 2
     maps = namespace(like).empty((*shape, like.shape[1]), dtype=like.dtype, device=like.device)

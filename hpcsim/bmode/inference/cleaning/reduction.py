@@ -34,15 +34,12 @@ class Reducer:
         self.observatory, self.methods, self.needlet_bias = observatory, methods, needlet_bias
         self._window = window[LMIN : observatory.lmax + 1]
         self._mode_window, self._unused = per_mode(self._window), count_modes(observatory.scales.lmin - 1)
-        self._first_mask = observatory.first_mask and observatory.first_mask()
         self._decoupling = observatory.scales.members @ observatory.coverage.decoupling(0)
 
     def spectrum(self, alm: np.ndarray) -> np.ndarray:
         return spectrum(alm[..., : len(self._mode_window)]) / self._window**2
 
     def _corrected(self, cl: np.ndarray) -> np.ndarray:
-        if self._first_mask:
-            return self._first_mask.correct(cl)
         return cl @ self._decoupling.T if self.observatory.cut else cl
 
     def from_maps(self, maps: np.ndarray) -> Arrays:
@@ -51,28 +48,23 @@ class Reducer:
         `ilc_map` may stand for `cl_ilc`: analysis is much quicker for many maps at once.
         """
         analyze = self.observatory.sphere.analyze
-        if self._first_mask or self._unused:
+        if self._unused:
             return self.from_harmonics(analyze(maps))
         matrix, weights, cleaned = _pixel_ilc(maps)
         out = {"covariance": matrix, "weights": weights, "ilc_map": cleaned}
         return out | (self._further(analyze(maps)) if self.methods else {})
 
-    def from_harmonics(self, alm: np.ndarray) -> Arrays:
-        """Full-sky harmonics (sky, channel, mode) under the window, in float64."""
-        if self._first_mask:
-            alm = self._first_mask.apply(alm / self._mode_window) * self._mode_window
-        return self._reduce(alm)
-
     def from_pure(self, alm: np.ndarray) -> Arrays:
-        """The same for pure harmonics with no window."""
-        return self._reduce(alm * self._mode_window)
+        """Pure harmonics (sky, channel, mode) with no window."""
+        return self.from_harmonics(alm * self._mode_window)
 
-    def _reduce(self, alm: np.ndarray) -> Arrays:
+    def from_harmonics(self, alm: np.ndarray) -> Arrays:
+        """The same under the window, in float64."""
         matrix, weights, cleaned = _pixel_ilc(alm, self._unused)
         matrix *= (alm.shape[-1] - self._unused) / (4 * np.pi)  # the mean over the sphere, by Parseval
         cl = self.spectrum(cleaned)
         out = {"covariance": matrix, "weights": weights, "cl_ilc": self._corrected(cl)}
-        out |= {"pseudo_cl_ilc": cl} if self.observatory.is_masked else {}
+        out |= {"pseudo_cl_ilc": cl} if self.observatory.cut else {}
         return out | (self._further(alm) if self.methods else {})
 
     def _further(self, alm: np.ndarray) -> Arrays:

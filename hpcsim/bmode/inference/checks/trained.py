@@ -24,8 +24,9 @@ class Checks(NamedTuple):
     decorrelation: np.ndarray  # of neighbours: 1 - correlation
 
     @classmethod
-    def measure(cls, covariance: np.ndarray, finest: np.ndarray, noise: np.ndarray) -> Checks:
-        """From the channels' covariance over all multipoles, and over the highest, where the table has `noise`."""
+    def measure(cls, covariances: np.ndarray, noise: np.ndarray) -> Checks:
+        """From the channels' covariances over all multipoles and over the highest, where the table has `noise`."""
+        covariance, finest = covariances.swapaxes(0, 1)
         power, cmb = np.log(np.diagonal(covariance, axis1=1, axis2=2)), noise**-0.5
         neighbours = np.diagonal(covariance, 1, axis1=1, axis2=2) / np.exp((power[:, 1:] + power[:, :-1]) / 2)
         inverse = np.linalg.inv(finest * cmb * cmb[:, None])
@@ -106,7 +107,18 @@ class TrainedRange:
             refused[sky] = self.swapped_pair(packed[sky]) is not None
         return refused
 
-    def findings(self, packed: np.ndarray, sources: Sequence[str]) -> str:
+    def fault(self, packed: np.ndarray, sources: Sequence[str]) -> str:
+        """Why one sky is refused, or nothing."""
+        return bool(self.is_refused(packed[None])[0]) * (
+            f"These maps lie outside what the model was trained on: {self._findings(packed, sources)}. "
+            "Check each file's unit, beam, channel and POLCCONV, or train a run for this instrument"
+        )
+
+    def cautions(self, packed: np.ndarray, sources: Sequence[str]) -> list[str]:
+        outside = self._findings(packed, sources)
+        return [f"The Galaxy's spectrum is rougher than any in training: {outside}."] * bool(outside)
+
+    def _findings(self, packed: np.ndarray, sources: Sequence[str]) -> str:
         """The two checks of one sky that lie farthest outside, in words."""
         excess, names, findings = self.excess(packed), _names(self.instrument), []
         worst = np.lexsort([-abs(excess) / (self.highest - self.lowest), abs(excess) <= self._allowance])[:2]

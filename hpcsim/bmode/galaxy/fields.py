@@ -33,7 +33,7 @@ def nside_for(lmax: int) -> int:
     return 1 << int(np.ceil(np.log2(lmax / 2)))
 
 
-class Canvas:
+class FieldBatch:
     """Of a batch of Galaxies. All fields are drawn before any is painted, so they take one transform of each spin."""
 
     def __init__(self, lmax: int) -> None:
@@ -55,10 +55,10 @@ class Canvas:
         return lambda: unit_rms(self._maps[spin][index].reshape(len(alm), -1))
 
 
-class Painter:
+class FieldSampler:
     """Of one Galaxy. `draw` gives a number from the family's range of that name."""
 
-    def __init__(self, canvas: Canvas, rng: np.random.Generator, draw: Callable[[str], float]) -> None:
+    def __init__(self, canvas: FieldBatch, rng: np.random.Generator, draw: Callable[[str], float]) -> None:
         self._canvas, self.rng, self.draw, self.xp = canvas, rng, draw, namespace(canvas.coordinates)
         self.towards_centre, self.latitude, self.height = canvas.coordinates
 
