@@ -18,8 +18,8 @@ from hpcsim.bmode.harmonics import per_mode, spectrum, to_complex
 from hpcsim.bmode.inference.estimate import Estimate
 from hpcsim.bmode.needlets import default_peaks
 from hpcsim.bmode.report.scores import EstimatedCl, score, score_bands, score_fits
-from hpcsim.bmode.sky import purity
-from hpcsim.bmode.sky.footprint import NSIDE, latitude_cut
+from hpcsim.bmode.sky.survey import purity
+from hpcsim.bmode.sky.survey.footprint import NSIDE, latitude_cut
 from hpcsim.bmode.transforms import transform
 from hpcsim.studies import existing_run
 

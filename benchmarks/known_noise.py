@@ -4,8 +4,8 @@ import numpy as np
 
 from hpcsim.bmode.inference.cleaning.cleaner import with_known_noise
 from hpcsim.bmode.inference.spectra.weighted import WeightedSpectrum
-from hpcsim.bmode.sky.coverage import CutSky
-from hpcsim.bmode.sky.footprint import HITS_NSIDE, Footprint, Survey
+from hpcsim.bmode.sky.survey.coverage import CutSky
+from hpcsim.bmode.sky.survey.footprint import HITS_NSIDE, Footprint, Survey
 
 
 def cut_sky(kept, hits=None, *, lmin=None, lmax=47):

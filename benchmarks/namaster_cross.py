@@ -24,8 +24,8 @@ from hpcsim.bmode.inference.spectra.pairs import PairSpectra
 from hpcsim.bmode.instrument.windows import pixel_window
 from hpcsim.bmode.io import windowing
 from hpcsim.bmode.io.observations import read_arrays
-from hpcsim.bmode.sky import purity
 from hpcsim.bmode.sky.effects import Calibration
+from hpcsim.bmode.sky.survey import purity
 from hpcsim.bmode.transforms import rings
 from hpcsim.studies import new_run
 

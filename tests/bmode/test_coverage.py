@@ -11,9 +11,9 @@ from outside_sky import camb_spectra
 from hpcsim.bmode.harmonics import Modes, count_modes, per_mode, spectrum, to_complex
 from hpcsim.bmode.inference.spectra.cleaned import Spectrum
 from hpcsim.bmode.io import survey, windowing
-from hpcsim.bmode.sky.coverage import reach_of
-from hpcsim.bmode.sky.footprint import NSIDE, disc, latitude_cut
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey.coverage import reach_of
+from hpcsim.bmode.sky.survey.footprint import NSIDE, disc, latitude_cut
+from hpcsim.bmode.sky.survey.scales import Scales
 from hpcsim.engine.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("one_core")

@@ -7,7 +7,7 @@ import torch
 from hpcsim.bmode.galaxy import paint_galaxies
 from hpcsim.bmode.harmonics import count_modes
 from hpcsim.bmode.ilc import covariance, ilc_weights, moment_spectra, pixel_ilc
-from hpcsim.bmode.inference.cleaning.loss import Loss
+from hpcsim.bmode.inference.cleaning.network.loss import Loss
 from hpcsim.bmode.inference.cleaning.separation import Separator
 from hpcsim.bmode.sky.observatory import Observatory
 from hpcsim.bmode.transforms import transform

@@ -13,11 +13,11 @@ from hpcsim.bmode.galaxy import FAMILY
 from hpcsim.bmode.harmonics import Modes, count_modes, per_mode, spectrum, to_complex
 from hpcsim.bmode.io.observations import read_channels
 from hpcsim.bmode.io.templates import MapFolder
-from hpcsim.bmode.sky.coverage import WholeSky
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.sky.foregrounds import RandomGalaxy
 from hpcsim.bmode.sky.observe import blocks
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey.coverage import WholeSky
+from hpcsim.bmode.sky.survey.scales import Scales
 from hpcsim.studies import new_run, run_of
 
 SMALL = {

@@ -14,8 +14,8 @@ from hpcsim.bmode.harmonics import count_modes, from_complex, per_mode, to_compl
 from hpcsim.bmode.instrument import Instrument, mission
 from hpcsim.bmode.instrument.windows import pixel_window
 from hpcsim.bmode.io.observations import read_channels
-from hpcsim.bmode.sky.coverage import WholeSky
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey.coverage import WholeSky
+from hpcsim.bmode.sky.survey.scales import Scales
 from hpcsim.engine.errors import UserError
 
 THREE = mission("echo").select([0, 8, 13])

@@ -22,17 +22,17 @@ from hpcsim.bmode.galaxy import galaxy_modes
 from hpcsim.bmode.harmonics import Modes, count_modes, lmax_of, per_mode, spectrum, to_complex
 from hpcsim.bmode.inference.cleaning.cleaner import with_known_noise
 from hpcsim.bmode.inference.cleaning.grid import NODES, Grid
-from hpcsim.bmode.inference.cleaning.neighbourhoods import inverse_cholesky
+from hpcsim.bmode.inference.cleaning.network.neighbourhoods import inverse_cholesky
 from hpcsim.bmode.inference.cleaning.separation import Separator
 from hpcsim.bmode.inference.robust import Robust
 from hpcsim.bmode.inference.spectra.weighted import WeightedSpectrum
 from hpcsim.bmode.io.export import channel_files
 from hpcsim.bmode.pipeline.apply import MapEstimator
-from hpcsim.bmode.sky.coverage import WholeSky
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.sky.observatory import Observatory
-from hpcsim.bmode.sky.scales import Scales
 from hpcsim.bmode.sky.sets import VALIDATION
+from hpcsim.bmode.sky.survey.coverage import WholeSky
+from hpcsim.bmode.sky.survey.scales import Scales
 from hpcsim.engine.files import shipped
 from hpcsim.engine.streams import stream
 from hpcsim.engine.training.model import read_model

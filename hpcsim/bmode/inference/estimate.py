@@ -15,8 +15,8 @@ from hpcsim.bmode.inference.likelihood.cleaned import Likelihood
 from hpcsim.bmode.inference.likelihood.posterior import Fit, Priors, fit
 from hpcsim.bmode.inference.spectra.cleaned import CleanedSky, Spectrum
 from hpcsim.bmode.inference.spectra.weighted import WeightedSpectrum
-from hpcsim.bmode.sky.coverage import ObservedAlm
 from hpcsim.bmode.sky.observatory import Observatory
+from hpcsim.bmode.sky.survey.coverage import ObservedAlm
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from hpcsim.bmode.inference.checks.e_modes import EModes
 from hpcsim.bmode.inference.likelihood.cross import CrossFit, FitOptions, fit_spectra
 from hpcsim.bmode.inference.likelihood.peak import Linearised, Templates
 from hpcsim.bmode.inference.spectra.pairs import Measured, PairSpectra
-from hpcsim.bmode.sky.coverage import CutSky
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.sky.observatory import Observatory
+from hpcsim.bmode.sky.survey.coverage import CutSky
 from hpcsim.bmode.theory import Theory
 
 _MOST_SKY = 0.9  # beyond it the Galactic plane sets every spectrum

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hpcsim.bmode.inference.checks.trained import Checks, TrainedRange
-from hpcsim.bmode.inference.cleaning.learnt import NetworkCleaner
+from hpcsim.bmode.inference.cleaning.network.learnt import NetworkCleaner
 from hpcsim.bmode.inference.estimate import Estimate, Estimator
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.sky.observatory import Observatory

@@ -12,7 +12,7 @@ from hpcsim.bmode.harmonics import LMIN, Modes, lmax_of, per_mode
 from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.instrument.windows import pixel_window
 from hpcsim.bmode.io.fits import MAX_NSIDE, encode_maps
-from hpcsim.bmode.sky.footprint import at_nside
+from hpcsim.bmode.sky.survey.footprint import at_nside
 from hpcsim.bmode.transforms import highest_multipole, stokes_maps
 from hpcsim.engine.errors import UserError
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from hpcsim.bmode.harmonics import degrees_and_orders, lmax_of
 from hpcsim.bmode.io.observations import Observation
-from hpcsim.bmode.sky.coverage import WholeSky
+from hpcsim.bmode.sky.survey.coverage import WholeSky
 from hpcsim.bmode.transforms import directions, stokes_maps
 from hpcsim.engine.errors import UserError
 

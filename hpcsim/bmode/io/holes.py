@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import solve
 from scipy.special import jv
 
-from hpcsim.bmode.sky.footprint import HOLE_DEG, NSIDE, patches
+from hpcsim.bmode.sky.survey.footprint import HOLE_DEG, NSIDE, patches
 
 _RIM_PIXELS = 6  # its width
 _NUGGET = 0.003  # of a pixel's variance: the noise, B modes, and what pixels alias

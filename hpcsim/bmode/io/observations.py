@@ -19,7 +19,7 @@ from hpcsim.bmode.io.gaps import gaps_in
 from hpcsim.bmode.io.headers import Conventions, Header, band_limit_of, read_header, resolve_unit
 from hpcsim.bmode.io.manifest import read_manifest
 from hpcsim.bmode.io.units import Unit
-from hpcsim.bmode.sky.coverage import ObservedAlm, WholeSky
+from hpcsim.bmode.sky.survey.coverage import ObservedAlm, WholeSky
 from hpcsim.bmode.transforms import highest_multipole
 from hpcsim.engine.errors import RetrainError, UserError
 

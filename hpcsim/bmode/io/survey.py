@@ -10,7 +10,7 @@ import numpy as np
 
 from hpcsim.bmode.io.fits import MapFile
 from hpcsim.bmode.io.gaps import unobserved
-from hpcsim.bmode.sky.footprint import HITS_NSIDE, LEAST_HITS, NSIDE, at_nside, neighbours
+from hpcsim.bmode.sky.survey.footprint import HITS_NSIDE, LEAST_HITS, NSIDE, at_nside, neighbours
 from hpcsim.bmode.transforms import directions
 from hpcsim.engine.errors import UserError
 

@@ -11,8 +11,8 @@ from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.io.frames import check_frames
 from hpcsim.bmode.io.manifest import read_manifest
 from hpcsim.bmode.io.observations import read_channels
-from hpcsim.bmode.sky.coverage import WholeSky
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey.coverage import WholeSky
+from hpcsim.bmode.sky.survey.scales import Scales
 from hpcsim.engine.arrays import Arrays, cached
 from hpcsim.engine.errors import MissingInputError
 from hpcsim.engine.files import sha256

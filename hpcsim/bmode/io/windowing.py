@@ -11,9 +11,9 @@ from scipy.spatial.transform import Rotation
 from hpcsim.bmode.harmonics import count_modes, from_complex, per_mode, to_complex
 from hpcsim.bmode.io.holes import Holes
 from hpcsim.bmode.io.survey import in_frame, shrunk
-from hpcsim.bmode.sky import purity
-from hpcsim.bmode.sky.coverage import CutSky, WholeSky
-from hpcsim.bmode.sky.footprint import NSIDE, at_nside
+from hpcsim.bmode.sky.survey import purity
+from hpcsim.bmode.sky.survey.coverage import CutSky, WholeSky
+from hpcsim.bmode.sky.survey.footprint import NSIDE, at_nside
 from hpcsim.bmode.transforms import e_and_b_modes, rings
 
 MIN_CUT_NSIDE = 128  # on coarser pixels the window's edge is too rough to keep E out of B

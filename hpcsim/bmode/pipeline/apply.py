@@ -23,8 +23,8 @@ from hpcsim.bmode.pipeline.experiment import Errors
 from hpcsim.bmode.pipeline.settings import METHOD, PriorSettings
 from hpcsim.bmode.pipeline.shared_model import RETIRED, footprint_of, instrument_of
 from hpcsim.bmode.report.cross import beside_robust, with_cross_spectra
-from hpcsim.bmode.sky.coverage import CutSky
 from hpcsim.bmode.sky.observatory import Observatory
+from hpcsim.bmode.sky.survey.coverage import CutSky
 from hpcsim.bmode.theory import Theory
 from hpcsim.engine.errors import RetrainError, UserError
 from hpcsim.engine.job import Document, check

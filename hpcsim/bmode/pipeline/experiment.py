@@ -11,7 +11,7 @@ from hpcsim.bmode.instrument import Instrument, mission, read_instrument
 from hpcsim.bmode.instrument.tables import MISSIONS, named_files
 from hpcsim.bmode.pipeline.cases import Lower
 from hpcsim.bmode.sky.effects import Calibration
-from hpcsim.bmode.sky.footprint import MIN_SKY_FRACTION
+from hpcsim.bmode.sky.survey.footprint import MIN_SKY_FRACTION
 from hpcsim.bmode.sky.systematics import Systematics
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import InputFile, Settings

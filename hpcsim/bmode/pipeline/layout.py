@@ -7,11 +7,11 @@ from hpcsim.bmode.harmonics import count_modes
 from hpcsim.bmode.instrument.tables import FIELDS
 from hpcsim.bmode.pipeline.settings import LEAST_REALIZATIONS, BModeJob
 from hpcsim.bmode.pipeline.surveys import BANDS_RECORD, hits_settings
-from hpcsim.bmode.sky.footprint import FOOTPRINT_VERSION
 from hpcsim.bmode.sky.observatory import Observatory
 from hpcsim.bmode.sky.observe import BLOCK
 from hpcsim.bmode.sky.priors import PRIORS, Prior, flat
 from hpcsim.bmode.sky.sets import CALIBRATION_LIMITS, SkySet, repeats_of
+from hpcsim.bmode.sky.survey.footprint import FOOTPRINT_VERSION
 from hpcsim.bmode.theory import TERMS
 from hpcsim.engine.job import Default, recorded
 from hpcsim.engine.report.intervals import LIMITS

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from hpcsim.bmode.inference.cleaning.learnt import skies_at_once
-from hpcsim.bmode.inference.cleaning.loss import Loss
+from hpcsim.bmode.inference.cleaning.network.learnt import skies_at_once
+from hpcsim.bmode.inference.cleaning.network.loss import Loss
 from hpcsim.bmode.inference.cleaning.separation import Separator
 from hpcsim.bmode.inference.spectra.paper import Read, paper_input, paper_network
-from hpcsim.bmode.pipeline.robust import STORED_AS
+from hpcsim.bmode.pipeline.estimators.robust import STORED_AS
 from hpcsim.bmode.pipeline.settings import BModeJob
 from hpcsim.bmode.sky.observatory import Observatory
 from hpcsim.bmode.sky.sets import TRAIN, VALIDATION

@@ -10,7 +10,7 @@ from hpcsim.bmode.instrument.windows import gaussian_beam
 from hpcsim.bmode.pipeline.cases import Distinct, Evaluation, TrainingSky
 from hpcsim.bmode.pipeline.experiment import Errors, InstrumentSettings, MaskSettings, NoiseSettings
 from hpcsim.bmode.pipeline.shared_model import context_of, footprint_of
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey.scales import Scales
 from hpcsim.bmode.theory import R_LIMIT, R_MAX
 from hpcsim.bmode.transforms import highest_multipole
 from hpcsim.engine.job import InputFile, Job, Settings, Storage

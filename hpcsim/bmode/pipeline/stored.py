@@ -10,9 +10,9 @@ import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN, Modes, per_mode
 from hpcsim.bmode.pipeline.assembly import Assembly
-from hpcsim.bmode.sky.coverage import ObservedAlm
 from hpcsim.bmode.sky.observe import BLOCK, blocks
 from hpcsim.bmode.sky.sets import SkySet
+from hpcsim.bmode.sky.survey.coverage import ObservedAlm
 from hpcsim.bmode.theory import Theory
 from hpcsim.engine.study import Reader
 

@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hpcsim.bmode.inference.cleaning.reduction import Reducer
-from hpcsim.bmode.pipeline import layout, needlet, shared_model
+from hpcsim.bmode.pipeline import layout, shared_model
 from hpcsim.bmode.pipeline.assembly import Assembly
-from hpcsim.bmode.pipeline.parametric import PREFIX, ParametricStages
-from hpcsim.bmode.pipeline.robust import RobustStages
+from hpcsim.bmode.pipeline.estimators import needlet
+from hpcsim.bmode.pipeline.estimators.parametric import PREFIX, ParametricStages
+from hpcsim.bmode.pipeline.estimators.robust import RobustStages
 from hpcsim.bmode.pipeline.settings import METHOD, BModeJob, Made
 from hpcsim.bmode.pipeline.shared_model import RETIRED, context_of
 from hpcsim.bmode.pipeline.stages import reduce_rows, simulate_rows
 from hpcsim.bmode.pipeline.stored import Skies
 from hpcsim.bmode.pipeline.surveys import as_recorded
-from hpcsim.bmode.sky.coverage import CutSky
 from hpcsim.bmode.sky.pysm import peak_bytes
+from hpcsim.bmode.sky.survey.coverage import CutSky
 from hpcsim.engine.errors import UserError
 from hpcsim.engine.job import did_you_mean, plain, recorded
 from hpcsim.engine.study import Group, Reader, Results, Study

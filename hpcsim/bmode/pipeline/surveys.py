@@ -10,8 +10,8 @@ from hpcsim.bmode.instrument.tables import FIELDS
 from hpcsim.bmode.pipeline.experiment import EVERY_CHANNEL
 from hpcsim.bmode.pipeline.settings import BModeJob
 from hpcsim.bmode.pipeline.shared_model import context_of, footprint_of
-from hpcsim.bmode.sky.coverage import CutSky
-from hpcsim.bmode.sky.footprint import (
+from hpcsim.bmode.sky.survey.coverage import CutSky
+from hpcsim.bmode.sky.survey.footprint import (
     FOOTPRINT_VERSION,
     HITS_NSIDE,
     NSIDE,

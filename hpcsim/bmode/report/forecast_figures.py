@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from hpcsim.bmode.report.assessment import Case
 from hpcsim.bmode.report.figures import CL, ELL, r_is, signed_log_y
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey.scales import Scales
 from hpcsim.engine.report.intervals import is_covered
 from hpcsim.engine.report.look import (
     BAND,

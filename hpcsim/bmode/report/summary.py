@@ -12,8 +12,8 @@ from hpcsim.bmode.inference.checks.outcomes import with_angle
 from hpcsim.bmode.inference.cleaning.reduction import Reducer
 from hpcsim.bmode.inference.estimate import Estimate
 from hpcsim.bmode.inference.robust import Robust
-from hpcsim.bmode.sky.coverage import ObservedAlm
 from hpcsim.bmode.sky.observatory import Observatory
+from hpcsim.bmode.sky.survey.coverage import ObservedAlm
 from hpcsim.engine.report.intervals import LIMITS, POOR_FIT
 
 _POWER = {"units": "uK_CMB^2"}

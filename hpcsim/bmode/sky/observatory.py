@@ -9,8 +9,8 @@ import numpy as np
 from hpcsim.bmode.harmonics import LMIN, Modes, multipoles
 from hpcsim.bmode.instrument import Instrument
 from hpcsim.bmode.instrument.windows import gaussian_beam, pixel_window
-from hpcsim.bmode.sky.coverage import CutSky, ObservedAlm, WholeSky, reach_of
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey.coverage import CutSky, ObservedAlm, WholeSky, reach_of
+from hpcsim.bmode.sky.survey.scales import Scales
 from hpcsim.bmode.transforms import Transform, transform
 
 

@@ -10,8 +10,8 @@ from scipy.special import chdtrc
 
 from hpcsim.bmode.harmonics import Modes, multipoles, per_mode, spectrum
 from hpcsim.bmode.ilc import combine, covariance, ilc_weights
-from hpcsim.bmode.sky.coverage import WholeSky
 from hpcsim.bmode.sky.effects import Calibration
+from hpcsim.bmode.sky.survey.coverage import WholeSky
 
 REFUSED = 1e-4  # a p-value
 _MOST_E_OVER_B = 3.0  # in what cleaning leaves. Noise has 1, tensor modes up to 2, and Galaxies 1.2 to 3

@@ -11,8 +11,8 @@ from scipy.special import fdtrc
 from hpcsim.bmode.harmonics import LMIN, Modes, count_modes, per_mode, spectrum
 from hpcsim.bmode.inference.cleaning.angles import complex_spectra
 from hpcsim.bmode.inference.cleaning.separation import noise_fit, stacked
-from hpcsim.bmode.sky.coverage import ObservedAlm
 from hpcsim.bmode.sky.observatory import Observatory
+from hpcsim.bmode.sky.survey.coverage import ObservedAlm
 from hpcsim.engine.streams import stream
 
 TESTS = ("smooth spectrum", "E like B", "no sky")

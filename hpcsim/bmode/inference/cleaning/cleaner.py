@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from hpcsim.bmode.inference.cleaning.grid import NODES
-from hpcsim.bmode.sky.coverage import ObservedAlm, WholeSky
+from hpcsim.bmode.sky.survey.coverage import ObservedAlm, WholeSky
 
 
 class LowErrors(NamedTuple):

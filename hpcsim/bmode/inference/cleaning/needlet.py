@@ -7,8 +7,8 @@ import numpy as np
 
 from hpcsim.bmode.inference.cleaning.cleaner import CleanedMaps, with_known_noise
 from hpcsim.bmode.needlets import needlet_ilc, needlet_noise
-from hpcsim.bmode.sky.coverage import ObservedAlm
 from hpcsim.bmode.sky.observatory import Observatory
+from hpcsim.bmode.sky.survey.coverage import ObservedAlm
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from hpcsim.bmode.harmonics import LMIN, multipoles
 from hpcsim.bmode.ilc import bin_averages, ilc_weights
 from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.instrument import Instrument
-from hpcsim.bmode.sky.coverage import WholeSky
+from hpcsim.bmode.sky.survey.coverage import WholeSky
 
 _LEAST_BINS, _MOST_RANK = 7, 10
 _ROUGH_STEPS = 4

@@ -14,10 +14,10 @@ from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.inference.cleaning.angles import combine_turned, complex_spectra, fit_turns
 from hpcsim.bmode.inference.cleaning.noise import NoiseFit
 from hpcsim.bmode.instrument import Instrument
-from hpcsim.bmode.sky.coverage import ObservedAlm
 from hpcsim.bmode.sky.effects import Calibration
-from hpcsim.bmode.sky.low_modes import count_dense
 from hpcsim.bmode.sky.observatory import Observatory
+from hpcsim.bmode.sky.survey.coverage import ObservedAlm
+from hpcsim.bmode.sky.survey.low_modes import count_dense
 
 SLOPES = 2 + len(tuning.FAMILY_POWERS)
 _LEAST_ANGLE_DEG = 0.05

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from hpcsim.bmode.inference import tuning
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey.scales import Scales
 from hpcsim.engine.arrays import load_arrays
 from hpcsim.engine.errors import UserError
 

@@ -9,9 +9,9 @@ from hpcsim.bmode.harmonics import multipoles, per_mode, spectrum
 from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.inference.cleaning.cleaner import CleanedMaps, LowErrors
 from hpcsim.bmode.inference.cleaning.grid import NODES, Grid
-from hpcsim.bmode.inference.cleaning.high import HighBlock
+from hpcsim.bmode.inference.cleaning.network.high import HighBlock
 from hpcsim.bmode.inference.spectra.cleaned import CleanedSky
-from hpcsim.bmode.sky.coverage import WholeSky
+from hpcsim.bmode.sky.survey.coverage import WholeSky
 
 _WEIGHT_LMAX = 47  # the weights are smooth
 _B_TO_B = 2  # ducc0's name for that coupling

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN, Modes, lmax_of, multipoles, per_mode
-from hpcsim.bmode.sky import low_modes, purity
-from hpcsim.bmode.sky.footprint import WINDOW_NSIDE, Footprint
-from hpcsim.bmode.sky.low_modes import LowModes
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey import low_modes, purity
+from hpcsim.bmode.sky.survey.footprint import WINDOW_NSIDE, Footprint
+from hpcsim.bmode.sky.survey.low_modes import LowModes
+from hpcsim.bmode.sky.survey.scales import Scales
 from hpcsim.bmode.transforms import rings
 
 _FINEST = 200

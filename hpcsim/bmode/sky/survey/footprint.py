@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcsim.bmode.sky.scales import LAST_LOW, Scales
+from hpcsim.bmode.sky.survey.scales import LAST_LOW, Scales
 from hpcsim.bmode.transforms import directions
 from hpcsim.engine.errors import UserError
 

@@ -9,11 +9,11 @@ import torch
 from hpcsim.bmode.harmonics import count_modes, per_mode
 from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.inference.cleaning.cleaner import CleanedMaps
-from hpcsim.bmode.inference.cleaning.loss import Loss
+from hpcsim.bmode.inference.cleaning.network.loss import Loss
 from hpcsim.bmode.inference.cleaning.separation import Separated, Separator
-from hpcsim.bmode.sky.coverage import ObservedAlm
 from hpcsim.bmode.sky.effects import Calibration
 from hpcsim.bmode.sky.observatory import Observatory
+from hpcsim.bmode.sky.survey.coverage import ObservedAlm
 from hpcsim.engine import device
 from hpcsim.engine.training.model import Model
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from hpcsim.bmode.harmonics import per_mode
 from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.inference.cleaning.grid import Grid, Tables
-from hpcsim.bmode.inference.cleaning.high import HighBlock
-from hpcsim.bmode.inference.cleaning.low import LowBlock
-from hpcsim.bmode.inference.cleaning.neighbourhoods import Neighbourhoods, needlet_bands
-from hpcsim.bmode.inference.cleaning.residual import Errors, ResidualModel
+from hpcsim.bmode.inference.cleaning.network.high import HighBlock
+from hpcsim.bmode.inference.cleaning.network.low import LowBlock
+from hpcsim.bmode.inference.cleaning.network.neighbourhoods import Neighbourhoods, needlet_bands
+from hpcsim.bmode.inference.cleaning.network.residual import Errors, ResidualModel
+from hpcsim.bmode.inference.cleaning.network.weights import WeightNetwork
 from hpcsim.bmode.inference.cleaning.separation import Separated, count_components, map_unit
-from hpcsim.bmode.inference.cleaning.weights import WeightNetwork
 from hpcsim.bmode.sky.observatory import Observatory
 
 

@@ -12,9 +12,9 @@ from hpcsim.bmode.harmonics import count_modes
 from hpcsim.bmode.pipeline.assembly import Assembly
 from hpcsim.bmode.pipeline.layout import chunked, coverage_settings, fit_shapes
 from hpcsim.bmode.pipeline.stored import Skies, stacked_rows
-from hpcsim.bmode.sky.coverage import ObservedAlm
 from hpcsim.bmode.sky.observe import BLOCK, blocks, first_blocks
 from hpcsim.bmode.sky.sets import SkySet
+from hpcsim.bmode.sky.survey.coverage import ObservedAlm
 from hpcsim.bmode.theory import Theory
 from hpcsim.engine.arrays import Arrays
 from hpcsim.engine.job import recorded

@@ -13,7 +13,7 @@ from hpcsim.bmode.harmonics import count_modes
 from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.inference.cleaning.cleaner import LowErrors
 from hpcsim.bmode.inference.cleaning.grid import Tables
-from hpcsim.bmode.inference.cleaning.network import Network
+from hpcsim.bmode.inference.cleaning.network.model import Network
 from hpcsim.bmode.inference.cleaning.separation import Separated, map_unit
 from hpcsim.bmode.sky.observatory import Observatory
 

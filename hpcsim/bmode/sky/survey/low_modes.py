@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcsim.bmode.harmonics import LMIN, count_modes, degrees_and_orders, multipoles, per_mode
-from hpcsim.bmode.sky.purity import Quadrature, derivative, gain
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey.purity import Quadrature, derivative, gain
+from hpcsim.bmode.sky.survey.scales import Scales
 
 _DENSE_LMAX, _SKY_LMAX, _REACH = 32, 96, 47
 _DAMPING = 1e-4  # so that the window's faint tail is not undone

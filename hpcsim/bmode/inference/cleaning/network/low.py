@@ -7,8 +7,8 @@ from torch import Tensor
 from hpcsim.bmode.harmonics import LMIN, count_modes, degrees_and_orders, per_mode
 from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.inference.cleaning.grid import Grid, Tables
-from hpcsim.bmode.inference.cleaning.neighbourhoods import needlet_bands
-from hpcsim.bmode.sky.coverage import WholeSky
+from hpcsim.bmode.inference.cleaning.network.neighbourhoods import needlet_bands
+from hpcsim.bmode.sky.survey.coverage import WholeSky
 
 
 class LowBlock(Tables):

@@ -7,9 +7,9 @@ from torch import Tensor
 from hpcsim.bmode.harmonics import LMIN, multipoles, per_mode
 from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.inference.cleaning.grid import Grid, Tables
-from hpcsim.bmode.inference.cleaning.neighbourhoods import rising
-from hpcsim.bmode.sky.coverage import Patterns
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.inference.cleaning.network.neighbourhoods import rising
+from hpcsim.bmode.sky.survey.coverage import Patterns
+from hpcsim.bmode.sky.survey.scales import Scales
 
 
 class HighBlock(Tables):

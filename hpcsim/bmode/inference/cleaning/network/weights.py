@@ -13,8 +13,8 @@ from torch.nn.functional import silu
 
 from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.inference.cleaning.grid import NODES
-from hpcsim.bmode.inference.cleaning.layers import Layers, quiet_linear
-from hpcsim.bmode.inference.cleaning.neighbourhoods import BANDS, Neighbourhoods, View
+from hpcsim.bmode.inference.cleaning.network.layers import Layers, quiet_linear
+from hpcsim.bmode.inference.cleaning.network.neighbourhoods import BANDS, Neighbourhoods, View
 from hpcsim.bmode.inference.cleaning.separation import SLOPES, Separated
 
 

@@ -13,13 +13,13 @@ from hpcsim.bmode.harmonics import multipoles
 from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.inference.cleaning.cleaner import LowErrors
 from hpcsim.bmode.inference.cleaning.grid import NODES, Tables
-from hpcsim.bmode.inference.cleaning.high import HighBlock
-from hpcsim.bmode.inference.cleaning.layers import Layers, quiet_linear
-from hpcsim.bmode.inference.cleaning.low import LowBlock
-from hpcsim.bmode.inference.cleaning.neighbourhoods import BANDS, View, needlet_bands
+from hpcsim.bmode.inference.cleaning.network.high import HighBlock
+from hpcsim.bmode.inference.cleaning.network.layers import Layers, quiet_linear
+from hpcsim.bmode.inference.cleaning.network.low import LowBlock
+from hpcsim.bmode.inference.cleaning.network.neighbourhoods import BANDS, View, needlet_bands
+from hpcsim.bmode.inference.cleaning.network.weights import Weights
 from hpcsim.bmode.inference.cleaning.separation import Separated
-from hpcsim.bmode.inference.cleaning.weights import Weights
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey.scales import Scales
 
 _LARGEST_LOG = 12  # of a power, which keeps float32 finite while the network is untrained
 

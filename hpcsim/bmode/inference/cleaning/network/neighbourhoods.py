@@ -10,7 +10,7 @@ from hpcsim.bmode.harmonics import LMIN, multipoles
 from hpcsim.bmode.inference import tuning
 from hpcsim.bmode.inference.cleaning.grid import Grid, Tables
 from hpcsim.bmode.inference.cleaning.separation import Separated
-from hpcsim.bmode.sky.scales import Scales
+from hpcsim.bmode.sky.survey.scales import Scales
 
 BANDS = 3
 

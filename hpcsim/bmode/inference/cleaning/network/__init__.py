@@ -1,0 +1,1 @@
+"""The network of `robust`, and what it learns from."""

@@ -1,0 +1,1 @@
+"""The stored work of each estimator of r."""
