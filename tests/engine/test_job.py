@@ -74,9 +74,12 @@ def test_every_ready_job_is_stored_as_it_was_read(path, tmp_path):
         ("sky.pysm_nside=128", ""),
         ("training.seed=3", "models/robust models/paper scored.zarr/evaluation"),
         ("ilc.methods=[harmonic]", "reduced.zarr/evaluation"),
-        ("priors.tau_sigma=0.002", "scored.zarr/evaluation"),
+        ("priors.tau_sigma=0.002", "scored.zarr/evaluation scored.zarr/needlet-evaluation"),
         ("errors.noise=0.1", "reduced.zarr/robust models/robust scored.zarr/evaluation"),
-        ("evaluation.realizations=7", "sims.zarr/evaluation reduced.zarr/evaluation scored.zarr/evaluation"),
+        (
+            "evaluation.realizations=7",
+            "sims.zarr/evaluation reduced.zarr/evaluation scored.zarr/evaluation scored.zarr/needlet-evaluation",
+        ),
         (
             "simulation.realizations=700",
             "sims.zarr/train reduced.zarr/train reduced.zarr/robust models/robust models/paper scored.zarr/evaluation",
@@ -84,7 +87,7 @@ def test_every_ready_job_is_stored_as_it_was_read(path, tmp_path):
         (  # the skies of a footprint reach beyond lmax
             "mask.sky_fraction=0.7",
             "sims.zarr/train sims.zarr/evaluation reduced.zarr/train reduced.zarr/evaluation reduced.zarr/robust "
-            "models/robust models/paper scored.zarr/evaluation",
+            "models/robust models/paper scored.zarr/evaluation scored.zarr/needlet-evaluation scored.zarr/parametric-evaluation",
         ),
     ],
 )
