@@ -67,7 +67,7 @@ def compare(name, coverage, mask, frame, apodisations, count):
         "NaMaster's": theirs.mean(axis=0) / unit,
         "difference in its errors": np.mean(ours - theirs, axis=0) / theirs.std(axis=0),
         "scatter": np.std(ours, axis=0) / unit,
-        "stated": np.sqrt(found.in_bands(found.covariance(theory)).diagonal()) / unit,
+        "stated": np.sqrt(found.band_covariance(theory).diagonal()) / unit,
         "its scatter": theirs.std(axis=0) / unit,
         "at degrees": np.take(apodisations, best),
     }

@@ -99,7 +99,7 @@ def test_band_powers_are_unbiased_and_their_errors_are_their_scatter(case):
     found = [Spectrum(estimator(coverage.pure(drawn(rng, cl))), theory) for _ in range(count)]
     bands, sigma = (
         np.array([one.bandpowers for one in found]),
-        np.sqrt(found[0].in_bands(found[0].covariance(theory)).diagonal()),
+        np.sqrt(found[0].band_covariance(theory).diagonal()),
     )
     assert abs((bands.mean(axis=0) - found[0].band_windows @ theory) / sigma).max() < 4 / np.sqrt(count)
     np.testing.assert_allclose(bands.std(axis=0), sigma, rtol=0.3)

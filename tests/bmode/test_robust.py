@@ -309,10 +309,10 @@ def test_scoring_resumes_and_a_new_prior_keeps_the_network(hpcsim, tiny, tmp_pat
         open_run(folder).scored().load(),
     )
     (folder / "scored.zarr/evaluation/cl/c.0.0.0").unlink()
-    assert "1 of 1 chunks to score" in hpcsim(*command).stdout
+    assert "1 of 2 chunks to score" in hpcsim(*command).stdout
     assert open_run(folder).scored().equals(before)
     assert (
-        "This affects scored.zarr/evaluation."
+        "This affects scored.zarr/evaluation, scored.zarr/needlet-evaluation."
         in hpcsim(*command, "--set", "priors.r_max=0.5", check=False).stderr
     )
     assert hpcsim(*command, "--set", "priors.r_max=0.5", "--redo").stdout.count("already done") == 3

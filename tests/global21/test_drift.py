@@ -126,7 +126,9 @@ def test_an_outside_scan_gets_its_verdict_from_a_file_of_days_and_the_model_alon
     )
     result = json.loads((tmp_path / "out/result.json").read_text())
     assert result["verdict"] == "detected" and result["depth"]["median"] == pytest.approx(0.5, abs=0.1)
-    assert all("own tests" in caution or "rests on the prior" in caution for caution in result["cautions"])
+    # This sky is not the simulated one, and so small a run may need its widest foreground for it.
+    expected = "own tests", "rests on the prior", "needs the widest model"
+    assert all(any(words in caution for words in expected) for caution in result["cautions"])
     assert len(result["stability"]) == 3
 
 

@@ -68,10 +68,10 @@ def _residuals(result: xr.Dataset) -> matplotlib.figure.Figure:
 
 def _cmb(result: xr.Dataset, bands: dict[str, np.ndarray]) -> matplotlib.figure.Figure:
     figure, ((axis,),) = panels(1, 1)
-    axis.axhline(0, color=BAND, lw=0.8)
     axis.errorbar(bands["ell"], bands["cl"], bands["sigma"], ms=4, label="band powers", **marked(0))
     axis.plot(bands["ell"], result.cl_theory, color="black", lw=1, label="fitted lensing and tensors")
     axis.plot(bands["ell"], result.cl_lensing, ":", color="0.4", lw=1, label="the theory's lensing alone")
+    axis.axhline(0, color=BAND, lw=0.8, zorder=0)
     axis.set(xlabel=ELL, ylabel=CL)
     axis.ticklabel_format(axis="y", scilimits=(0, 0), useMathText=True)
     legend(figure, axis)
