@@ -87,7 +87,8 @@ def test_every_ready_job_is_stored_as_it_was_read(path, tmp_path):
         (  # the skies of a footprint reach beyond lmax
             "mask.sky_fraction=0.7",
             "sims.zarr/train sims.zarr/evaluation reduced.zarr/train reduced.zarr/evaluation reduced.zarr/robust "
-            "models/robust models/paper scored.zarr/evaluation scored.zarr/needlet-evaluation scored.zarr/parametric-evaluation",
+            "models/robust models/paper scored.zarr/evaluation scored.zarr/needlet-evaluation "
+            "scored.zarr/parametric-evaluation",
         ),
     ],
 )
